@@ -1,0 +1,42 @@
+PYTHON ?= python3
+BIN := .venv/bin
+export PATH := $(CURDIR)/.tools/bin:$(PATH)
+
+.PHONY: demo test lint format lock clean
+
+demo: .venv/.run  ## Show one answer through the proxy beside many from a simulated engine
+	$(BIN)/detproxy demo
+
+test: .venv/.dev  ## Unit tests, and scenarios against the real proxy and a scripted engine
+	$(BIN)/pytest -q -n 3
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict proxy
+	$(BIN)/lint-imports --no-cache
+
+format: .venv/.dev
+	$(BIN)/ruff check --fix-only -q .
+	$(BIN)/ruff format -q .
+
+LOCK := $(BIN)/uv pip compile -q --universal --python-version 3.11 --no-header --no-annotate
+
+lock: | $(BIN)/python  ## Resolve pyproject.toml into requirements/
+	$(BIN)/pip install -q uv
+	$(LOCK) pyproject.toml -o requirements/run.txt
+	$(LOCK) --all-extras --group dev -c requirements/run.txt pyproject.toml -o requirements/dev.txt
+	$(LOCK) --group model -c requirements/dev.txt -o requirements/model.txt
+
+clean:
+	rm -rf .venv .tools dist
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "detproxy needs Python 3.11 or later: try make PYTHON=python3.12"; exit 1; }
+	$(PYTHON) -m venv .venv
+
+.PRECIOUS: .venv/.%
+.venv/.%: requirements/%.txt | $(BIN)/python
+	$(BIN)/pip install -q --no-deps --no-compile -r $< -e .
+	@touch $@

@@ -1,0 +1,3 @@
+from detproxy.cli.main import main
+
+main(prog_name="detproxy")

@@ -1,0 +1,1 @@
+"""Keys, pins and judgements of answers. No I/O."""

@@ -1,0 +1,104 @@
+"""The pin and its stored record.
+
+    "DPIN" | checksum (8) | format (2) | length of the metadata (4) | JSON metadata | body
+
+Numbers are big-endian, and the checksum is XXH3-64 of all that follows it. The first three fields
+hold for every format to come, so that a newer record can be told from a damaged one.
+"""
+
+import struct
+from dataclasses import asdict, dataclass
+
+import xxhash
+
+from detproxy.answers.key import KeyParts
+from detproxy.dialects.answer import Headers, Reply
+from detproxy.dialects.documents import parse_answer, serialise
+
+RECORD_FORMAT = 1
+
+_MAGIC = b"DPIN"
+_SEAL = len(_MAGIC) + 8
+_LAYOUT = struct.Struct(">HI")
+
+# An allow-list, so that no cookie or token of one caller is replayed to another.
+_SHARED_HEADERS = (
+    *("content-type", "content-encoding", "retry-after", "access-control-", "x-compute-"),
+    *("x-prompt-tokens", "x-generated-tokens", "x-total-tokens", "x-model-id", "x-adapter-"),
+)
+
+
+class CorruptRecord(Exception):
+    pass
+
+
+class NewerRecord(Exception):
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Provenance:
+    engine: str
+    build: str
+    backend: str
+    pool: str
+    replica: str
+    created: float  # Unix time
+    seconds: float  # that the engine took
+    tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class Pin:
+    key: str
+    parts: KeyParts
+    model: str
+    family: str
+    provenance: Provenance
+    reply: Reply
+
+
+def shared_headers(headers: Headers) -> Headers:
+    """The headers of a reply that other callers than its first may see."""
+    return tuple(header for header in headers if header[0].lower().startswith(_SHARED_HEADERS))
+
+
+def encode(pin: Pin) -> bytes:
+    metadata = serialise(
+        {
+            "key": pin.key,
+            "parts": pin.parts._asdict(),
+            "model": pin.model,
+            "family": pin.family,
+            "provenance": asdict(pin.provenance),
+            "headers": pin.reply.headers,
+            "streamed": pin.reply.streamed,
+        }
+    )
+    sealed = _LAYOUT.pack(RECORD_FORMAT, len(metadata)) + metadata + pin.reply.body
+    return _MAGIC + xxhash.xxh3_64_digest(sealed) + sealed
+
+
+def decode(key: str, record: bytes) -> Pin:
+    sealed = memoryview(record)[_SEAL:]
+    if record[:_SEAL] != _MAGIC + xxhash.xxh3_64_digest(sealed):
+        raise CorruptRecord("its checksum does not match")
+    if (version := int.from_bytes(sealed[:2])) > RECORD_FORMAT:
+        raise NewerRecord(f"it has format {version}, and this release reads {RECORD_FORMAT}")
+    try:
+        end = _LAYOUT.size + _LAYOUT.unpack_from(sealed)[1]
+        found = parse_answer(bytes(sealed[_LAYOUT.size : end]))
+        headers = tuple((name, value) for name, value in found["headers"])
+        pin = Pin(
+            found["key"],
+            KeyParts(**found["parts"]),
+            found["model"],
+            found["family"],
+            Provenance(**found["provenance"]),
+            Reply(200, headers, bytes(sealed[end:]), found["streamed"]),
+        )
+    except (struct.error, KeyError, TypeError, ValueError):
+        raise CorruptRecord("its metadata cannot be read") from None
+    if pin.key != key:
+        raise CorruptRecord("it belongs to another key")
+    return pin

@@ -1,0 +1,1 @@
+"""The `detproxy` command, one file for each subcommand."""

@@ -1,0 +1,103 @@
+"""`detproxy check`."""
+
+import asyncio
+import logging
+import sys
+from typing import Any
+
+import click
+import uvloop
+
+from detproxy import logs
+from detproxy.cli.options import setting_flags, settings_from, with_engine
+from detproxy.cli.terminal import printable
+from detproxy.config import Settings
+from detproxy.metrics import Metrics
+from detproxy.routing.backend import WEAK_IDENTITY, Backend
+from detproxy.routing.replica import Replica
+from detproxy.routing.router import Router
+from detproxy.stores import store_at
+from detproxy.stores.contract import NoSuchStore, StoreError
+from detproxy.tasks import Tasks
+
+_STORE_TIMEOUT = 5
+
+
+@click.command()
+@setting_flags()
+@click.option("--offline", is_flag=True, help="Check the settings alone, and contact nothing.")
+def check(offline: bool, **flags: Any) -> None:
+    """Validate the settings, and say what each upstream and the store are.
+
+    Exits with 0 if all is well, 1 if something is down or unidentified, 2 on a wrong setting.
+    """
+    settings = with_engine(settings_from(flags))
+    _say("settings: valid")
+    if not offline:
+        with logs.to_stderr(logging.ERROR):
+            well = [uvloop.run(_check_store(settings)), uvloop.run(_check_backends(settings))]
+        sys.exit(0 if all(well) else 1)
+
+
+async def _check_store(settings: Settings) -> bool:
+    store = store_at(settings.store)
+    _say(f"store {store.name}")
+    try:
+        async with asyncio.timeout(_STORE_TIMEOUT):
+            await store.open(create=False)
+            usage, warnings = await store.usage(), await store.warnings()
+    except NoSuchStore:
+        _say("  will be created")
+    except (StoreError, TimeoutError) as error:
+        _say(f"  FAILED: {str(error) or f'no answer in {_STORE_TIMEOUT} s'}")
+        return False
+    else:
+        _say(f"  holds {usage.size:,} bytes", *(f"  warning: {text}" for text in warnings))
+    finally:
+        await store.close()
+    return True
+
+
+async def _check_backends(settings: Settings) -> bool:
+    tasks = Tasks()
+    router = Router(settings, Metrics(), tasks)
+    try:
+        await router.start()
+    finally:
+        await tasks.close()
+        await router.close()
+    well = [_report(backend) for backend in router.backends]
+    return all(well)
+
+
+def _report(backend: Backend) -> bool:
+    _say(f"backend {backend.name}")
+    faults = [_report_replica(backend, replica) for replica in backend.replicas]
+    if not (backend.engine and backend.identified):
+        _say("  FAILED: not identified, so every request would be relayed")
+        return False
+    source = "from revision" if backend.revision else "probed"
+    _say(f"  identity: {backend.identity('')} ({source})")
+    for model in backend.description.models if backend.description else ():
+        _say(f"  model {model}: {backend.identity(model)}")
+    _say(f"  pins: {', '.join(backend.engine.routes)}")
+    if backend.weak_identity:
+        _say(f"  warning: {WEAK_IDENTITY}")
+    return not any(faults)
+
+
+def _report_replica(backend: Backend, replica: Replica) -> str:
+    """Returns its fault, if it has one."""
+    found, fault = replica.description, replica.problem
+    if found and backend.description and found.identity != backend.description.identity:
+        fault = fault or f"it serves {found.identity}, unlike the others, and would get no miss"
+    facts = [replica.engine.name] if replica.engine and replica.up else []
+    facts += [f"build {found.build}"] if found else []
+    facts += [f"FAILED: {fault}"] if fault else []
+    _say(f"  {replica.place.pool} replica {replica.url}: {', '.join(facts)}")
+    return fault
+
+
+def _say(*lines: str) -> None:
+    for line in lines:
+        click.echo(printable(line))

@@ -1,0 +1,101 @@
+"""`detproxy demo`."""
+
+import logging
+import os.path
+import shutil
+import sys
+from collections import Counter
+from contextlib import AsyncExitStack
+from dataclasses import replace
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import click
+import uvloop
+from rich.table import Table
+from rich.text import Text
+
+from detproxy import logs
+from detproxy.answers.compare import common_length
+from detproxy.app import running
+from detproxy.cli.options import setting_flags, settings_from
+from detproxy.cli.terminal import console, printable, progress
+from detproxy.config import Settings
+from detproxy.demo.comparison import CALLERS, PROMPTS, REPEATS, Tally, tally
+from detproxy.demo.engine import simulated_engine
+from detproxy.divergence.asker import Asker
+from detproxy.routing.http import HttpTransport
+
+_SHOWN = 110  # characters of each answer
+
+_NEXT = """
+Try next, with the address of your own engine:
+  {command} demo --upstream http://127.0.0.1:8000   # the same comparison
+  {command} serve --upstream http://127.0.0.1:8000  # then send requests to port 8400"""
+
+
+@click.command()
+@setting_flags("upstream", "engine", "api-key-file")
+def demo(**flags: Any) -> None:
+    """Compare an engine's answers with and without the proxy.
+
+    Without --upstream the engine is a simulated one. The pins go to a temporary file.
+    """
+    with TemporaryDirectory() as folder, logs.to_stderr(logging.ERROR):
+        private = {"listen": "127.0.0.1:0", "admin": "127.0.0.1:0"}
+        settings = settings_from(flags | private | {"store": f"sqlite:///{folder}/demo.pins"})
+        direct, proxied = uvloop.run(_compare(settings))
+
+    table = Table("Straight to the engine", "Through detproxy", expand=True)
+    for column in table.columns:
+        column.ratio = 1
+    for prompt in PROMPTS:
+        table.add_row(Text(prompt, "bold"), Text(prompt, "bold"))
+        table.add_row(_answers(direct[prompt]), _answers(proxied[prompt]), end_section=True)
+    out = console()
+    out.print(table)
+    out.print(
+        f"Prompts with more than one answer: {_split(direct)} of {len(PROMPTS)} directly, "
+        f"{_split(proxied)} through detproxy."
+    )
+    if not _split(direct):
+        out.print("The engine was steady this time. It may not be under heavier load.")
+    command = "detproxy" if shutil.which("detproxy") else os.path.relpath(sys.argv[0])
+    click.echo(_NEXT.format(command=command))
+    sys.exit(1 if _split(proxied) else 0)
+
+
+async def _compare(settings: Settings) -> tuple[Tally, Tally]:
+    async with AsyncExitStack() as stack:
+        if not settings.upstream:
+            click.echo("The engine is SIMULATED: no model, but its rounding depends on batch size.")
+            url = await stack.enter_async_context(simulated_engine())
+            settings = settings.model_copy(update={"upstream": (url,), "engine": "openai"})
+        transport = HttpTransport(settings.timeouts)
+        stack.push_async_callback(transport.close)
+        asker = await Asker.of(transport, settings.upstream[0], settings)
+        proxy = await stack.enter_async_context(running(settings))
+        click.echo(
+            f"Asking {printable(asker.model)} each of {len(PROMPTS)} greedy prompts {REPEATS} "
+            f"times, {CALLERS} callers at once."
+        )
+        with progress("Asking", 2 * len(PROMPTS) * REPEATS) as done:
+            return await tally(asker, done), await tally(replace(asker, url=proxy.url), done)
+
+
+def _answers(answers: Counter[str]) -> Text:
+    """Each distinct answer, from a little before the place where they part."""
+    agreed = common_length(min(answers), max(answers)) if len(answers) > 1 else 0
+    start = agreed - 20 if agreed > _SHOWN // 2 else 0
+    plural = "s" if len(answers) > 1 else ""
+    cell = Text()
+    cell.append(f"{len(answers)} distinct answer{plural}", "red" if plural else "green")
+    for answer, count in answers.most_common():
+        shown = "…" * bool(start) + answer[start : start + _SHOWN]
+        cell.append(f"\n{count}x ", "dim").append(printable(shown))
+        cell.append("…" * (len(answer) > start + _SHOWN))
+    return cell
+
+
+def _split(answers: Tally) -> int:
+    return sum(len(distinct) > 1 for distinct in answers.values())

@@ -1,0 +1,40 @@
+"""The `detproxy` command. A subcommand's module is imported only when it is needed."""
+
+from importlib import import_module
+from typing import Any
+
+import click
+
+from detproxy import __version__
+from detproxy.config import SettingsError
+from detproxy.divergence.asker import EngineError
+from detproxy.stores.contract import StoreError
+
+_COMMANDS = ("serve", "check", "demo")
+
+
+class _Failure(click.ClickException):
+    exit_code = 2  # 1 is for a command that ran and found something wrong
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        command: click.Command = getattr(import_module(f"detproxy.cli.{cmd_name}"), cmd_name)
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (EngineError, SettingsError, StoreError) as error:
+            raise _Failure(str(error)) from None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="detproxy", message="%(prog)s %(version)s")
+def main() -> None:
+    """One answer for every greedy LLM request."""

@@ -1,0 +1,55 @@
+"""The flags that stand for settings."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from detproxy.config import Settings, SettingsError, load
+from detproxy.engines import ENGINES
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+# Values stay text, so that a flag, a variable and a line of YAML are checked by the same code.
+_FLAGS: dict[str, dict[str, Any]] = {
+    "upstream": {"metavar": "URL", "multiple": True, "help": "An engine. Repeat for replicas."},
+    "engine": {"metavar": "NAME", "help": f"auto (the default), {', '.join(ENGINES)}."},
+    "revision": {"metavar": "TEXT", "help": "The model identity, in place of the probed one."},
+    "api-key-file": {"metavar": "FILE", "help": "Holds the engine's API key, for probes."},
+    "store": {"metavar": "URL", "help": "sqlite:///PATH or memory://."},
+    "ttl": {"metavar": "DURATION", "help": "How long a new pin lives. By default, for good."},
+    "scope": {
+        "metavar": "SCOPE",
+        "help": "Who shares pins: credentials (the default), shared or header:NAME.",
+    },
+    "determinism": {"metavar": "LIST", "help": "X-Determinism for callers that send none."},
+    "listen": {"metavar": "HOST:PORT", "help": "The main port. [127.0.0.1:8400]"},
+    "admin": {"metavar": "HOST:PORT", "help": "Metrics and health. [127.0.0.1:8401]"},
+    "access-log": {"is_flag": True, "default": None, "help": "Log a line for each request."},
+    "config": {"metavar": "FILE", "envvar": "DETPROXY_CONFIG", "help": "A YAML file of settings."},
+}
+
+
+def setting_flags(*names: str) -> Callable[[Command], Command]:
+    """Adds the named flags, or all of them."""
+
+    def add(command: Command) -> Command:
+        for name in reversed(names or list(_FLAGS)):
+            command = click.option(f"--{name}", **_FLAGS[name])(command)
+        return command
+
+    return add
+
+
+def settings_from(flags: dict[str, Any]) -> Settings:
+    given = {name: value for name, value in flags.items() if value not in (None, ())}
+    file = given.pop("config", None)
+    return load(given, os.environ, Path(file) if file else None)
+
+
+def with_engine(settings: Settings) -> Settings:
+    if not settings.upstream:
+        raise SettingsError("upstream: name an engine, as in --upstream http://127.0.0.1:8000")
+    return settings

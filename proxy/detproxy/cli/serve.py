@@ -1,0 +1,33 @@
+"""`detproxy serve`."""
+
+import asyncio
+import signal
+from typing import Any
+
+import click
+import uvloop
+
+from detproxy import logs
+from detproxy.app import running
+from detproxy.cli.options import setting_flags, settings_from, with_engine
+from detproxy.config import Settings
+
+
+@click.command()
+@setting_flags()
+def serve(**flags: Any) -> None:
+    """Run the proxy in front of an engine.
+
+    Flags beat DETPROXY_* variables, which beat the YAML file.
+    """
+    settings = with_engine(settings_from(flags))
+    with logs.to_stderr():
+        uvloop.run(_serve(settings))
+
+
+async def _serve(settings: Settings) -> None:
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    async with running(settings):
+        await stop.wait()

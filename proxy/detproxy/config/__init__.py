@@ -1,0 +1,7 @@
+"""Settings: what they are, and where they come from."""
+
+from detproxy.config.settings import BackendSettings, Limits, Settings, Timeouts
+from detproxy.config.sources import SettingsError, load
+from detproxy.config.values import Address
+
+__all__ = ["Address", "BackendSettings", "Limits", "Settings", "SettingsError", "Timeouts", "load"]

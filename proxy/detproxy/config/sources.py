@@ -1,0 +1,118 @@
+"""Flags beat `DETPROXY_*` variables, which beat the YAML file."""
+
+import re
+from collections.abc import Iterator, Mapping
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, get_args
+
+import yaml
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from detproxy.config.settings import Section, Settings
+
+PREFIX = "DETPROXY_"
+
+# Kubernetes sets these for every Service whose name begins with ours.
+_SERVICE_LINK = re.compile(r"_SERVICE_(HOST|PORT)|_PORT(_\d+_|$)")
+
+
+class SettingsError(Exception):
+    """Its text is for the operator, a line for each mistake."""
+
+
+def load(flags: Mapping[str, object], environ: Mapping[str, str], file: Path | None) -> Settings:
+    given = _read(file) if file else {}
+    for name, value in [*_from_variables(environ), *flags.items()]:
+        _assign(given, name, value)
+    try:
+        return Settings.model_validate(given)
+    except ValidationError as error:
+        raise SettingsError("\n".join(map(_explain, error.errors()))) from None
+
+
+def names(section: type[Section] = Settings) -> Iterator[str]:
+    """The dotted name of every setting."""
+    for name in section.model_fields:
+        if inner := _section_at(section, name, listed=False):
+            yield from (f"{name}.{leaf}" for leaf in names(inner))
+        else:
+            yield name
+
+
+def variable(name: str) -> str:
+    return PREFIX + name.replace(".", "_").upper()
+
+
+class _TextLoader(yaml.BaseLoader):
+    """Leaves every value text, as a variable is: YAML would read `off` and `1.10` otherwise."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(None, None, f"{key.value} is set twice", key.start_mark)
+            seen.add(str(key.value))
+        fields = super().construct_mapping(node, deep)
+        return {name: value for name, value in fields.items() if value not in ("", "null", "~")}
+
+
+def _read(file: Path) -> dict[str, Any]:
+    try:
+        given = yaml.load(file.read_bytes(), _TextLoader) or {}
+    except OSError as error:
+        raise SettingsError(f"config: cannot read {file}: {error.strerror}") from None
+    except yaml.MarkedYAMLError as error:
+        # Without the library's excerpt of the line, which may hold a key.
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise SettingsError(f"{file}, line {line}: {error.problem}") from None
+    except (yaml.YAMLError, RecursionError):
+        raise SettingsError(f"{file}: not YAML text") from None
+    if not isinstance(given, dict):
+        raise SettingsError(f"{file}: expected lines of the form `name: value`")
+    return given
+
+
+def _from_variables(environ: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    known = {variable(name).removeprefix(PREFIX): name for name in names()}
+    for found, value in environ.items():
+        word = found.removeprefix(PREFIX)
+        if word == found or not value or _SERVICE_LINK.search(found):
+            continue
+        if word in known:
+            yield known[word], value
+        elif meant := get_close_matches(word, known, n=1, cutoff=0.85):
+            raise SettingsError(f"{found}: no such setting. Did you mean {PREFIX}{meant[0]}?")
+
+
+def _assign(given: dict[str, Any], name: str, value: object) -> None:
+    section, dot, leaf = name.partition(".")
+    if not dot:
+        given[name] = value
+    elif isinstance(inner := given.setdefault(section, {}), dict):
+        inner[leaf] = value
+
+
+def _explain(error: ErrorDetails) -> str:
+    name = ".".join(map(str, error["loc"]))
+    message = error["msg"].removeprefix("Value error, ")
+    if error["type"] == "extra_forbidden":
+        message = f"no such setting. Accepted here: {_accepted(error['loc'][:-1])}"
+    elif error["type"] == "model_type":
+        message = f"expected a section with any of {_accepted(error['loc'])}"
+    return f"{name}: {message}" if name else message
+
+
+def _accepted(place: tuple[int | str, ...]) -> str:
+    section: type[Section] = Settings
+    for step in place:
+        section = _section_at(section, str(step), listed=True) or section
+    return ", ".join(section.model_fields)
+
+
+def _section_at(section: type[Section], name: str, *, listed: bool) -> type[Section] | None:
+    """The section under a name. With `listed`, also that of a list's or a mapping's items."""
+    kind = field.annotation if (field := section.model_fields.get(name)) else None
+    kinds = [kind, *get_args(kind)] if listed else [kind]
+    return next((k for k in kinds if isinstance(k, type) and issubclass(k, Section)), None)

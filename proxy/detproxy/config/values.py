@@ -1,0 +1,128 @@
+"""The kinds of value that settings take. Each error says what is accepted, and quotes no secret."""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple, TypeVar
+
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, PlainValidator, TypeAdapter
+from yarl import URL
+
+from detproxy.answers.directives import Directive, parse_directives
+from detproxy.engines import ENGINES
+
+T = TypeVar("T")
+
+_SECONDS = {"ms": 0.001, "": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_BYTE_SIZE = TypeAdapter(ByteSize)
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def state_directory() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state").expanduser() / "detproxy"
+
+
+def read_secret(path: Path) -> str:
+    try:
+        return _secret(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from None
+    except ValueError:
+        raise ValueError(f"{path} must hold one line of printable ASCII") from None
+
+
+def one_of(value: object, accepted: Iterable[str]) -> str:
+    if (word := str(value).strip().lower()) not in accepted:
+        raise ValueError(f"{value!r} is not one of {', '.join(accepted)}")
+    return word
+
+
+def _secret(value: object) -> str:
+    if not re.fullmatch(r"[ -~]+", text := str(value).strip()):
+        raise ValueError("expected one line of printable ASCII")
+    return text
+
+
+def _duration(value: object) -> float:
+    found = re.fullmatch(r"(\d*\.?\d+)\s*(ms|s|m|h|d|)", str(value).strip().lower())
+    if not found:
+        raise ValueError(f"{value!r} is no duration: write 250ms, 5s, 10m, 12h or 30d")
+    return float(found[1]) * _SECONDS[found[2]]
+
+
+def _size(value: object) -> int:
+    try:
+        return int(_BYTE_SIZE.validate_python(str(value)))
+    except ValueError:
+        raise ValueError(f"{value!r} is no size: write 512KiB, 64MiB or 10GiB") from None
+
+
+def _address(value: object) -> Address:
+    host, colon, port = str(value).strip().rpartition(":")
+    if not (colon and port.isdecimal() and int(port) < 65536) or "/" in host:
+        raise ValueError(f"{value!r} is no address: write HOST:PORT, such as 127.0.0.1:8400")
+    return Address(host.strip("[]") or "0.0.0.0", int(port))
+
+
+def _upstream(value: str) -> str:
+    accepted = "write http://HOST:PORT or https://HOST:PORT"
+    try:
+        url = URL(value.strip())
+    except ValueError:
+        raise ValueError(f"not a URL: {accepted}") from None
+    if "@" in value or url.query_string or url.fragment:
+        raise ValueError("a URL takes no credentials or query: callers send their own")
+    if url.scheme not in ("http", "https") or not url.host:
+        raise ValueError(f"{value!r} is no engine address: {accepted}")
+    # Callers send the whole path, so the `/v1` of an OpenAI base URL would come twice.
+    return str(url).rstrip("/").removesuffix("/v1")
+
+
+def _store(value: str) -> str:
+    if not re.fullmatch(r"sqlite:///.+|memory://", value := value.strip()):
+        raise ValueError("write sqlite:///relative/path, sqlite:////absolute/path or memory://")
+    return value
+
+
+def _scope(value: str) -> str:
+    if not re.fullmatch(r"credentials|shared|header:[\w-]+", rule := value.strip().lower()):
+        raise ValueError(f"{value!r} is not one of credentials, shared, header:NAME")
+    return rule
+
+
+def _identity(value: str) -> str:
+    if not (text := value.strip()) or not text.isprintable():
+        raise ValueError("expected printable text")
+    return text
+
+
+def _directives(value: object) -> frozenset[Directive]:
+    return parse_directives(",".join(map(str, _listed(value))))
+
+
+def _listed(value: object) -> Iterable[Any]:
+    if isinstance(value, list | tuple | frozenset):
+        return value
+    return str(value).replace(",", " ").split()
+
+
+Wait = Annotated[float, BeforeValidator(_duration)]
+Duration = Annotated[float, Field(gt=0), BeforeValidator(_duration)]
+Size = Annotated[int, Field(gt=0), BeforeValidator(_size)]
+Listen = Annotated[Address, PlainValidator(_address)]
+Secret = Annotated[str, PlainValidator(_secret)]
+Upstream = Annotated[str, AfterValidator(_upstream)]
+StoreUrl = Annotated[str, AfterValidator(_store)]
+ScopeRule = Annotated[str, AfterValidator(_scope)]
+Identity = Annotated[str, AfterValidator(_identity)]
+EngineName = Annotated[str, PlainValidator(lambda value: one_of(value, ["auto", *ENGINES]))]
+Directives = Annotated[frozenset[Directive], PlainValidator(_directives)]
+Several = Annotated[tuple[T, ...], BeforeValidator(_listed)]

@@ -1,0 +1,1 @@
+"""`detproxy demo`: its simulated engine, and the comparison that it shows."""

@@ -1,0 +1,89 @@
+"""A simulated engine, with no model. It draws nothing at random, and still disagrees with itself.
+
+Each word is the best of a few by a score, which is a long sum in half precision. As in a real
+kernel, the batch size decides how that sum is split, and so how it is rounded.
+"""
+
+import asyncio
+import random
+import struct
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import lru_cache
+
+from aiohttp import web
+
+from detproxy.config import Address
+from detproxy.server.ports import listening
+
+MODEL = "simulated"
+
+_STEP = 0.01  # seconds for each word
+_TERMS = 64
+_NEAR_TIE = 0.012
+
+# Words between bars are near ties.
+_REPLIES = {
+    "France": "Paris. It is famous|known for its museums|art and the Eiffel Tower.",
+    "hash table": "It maps|sends each key to a slot, so a lookup is quick.|fast.",
+    "day off": "Hello, may|could I take Friday|Monday off? My work is covered.|done.",
+    "merge sort": "Split the list in half, sort each half, then merge|join the two.",
+}
+_OTHERWISE = "This engine is simulated, and knows only|just four answers."
+
+
+class SimulatedEngine:
+    def __init__(self) -> None:
+        self._batch = 0
+
+    async def models(self, _: web.Request) -> web.Response:
+        return web.json_response({"object": "list", "data": [{"id": MODEL, "object": "model"}]})
+
+    async def chat(self, request: web.Request) -> web.Response:
+        prompt = (await request.json())["messages"][-1]["content"]
+        reply = next((text for topic, text in _REPLIES.items() if topic in prompt), _OTHERWISE)
+        words = []
+        self._batch += 1
+        try:
+            for options in reply.split():
+                await asyncio.sleep(_STEP)
+                words.append(max(options.split("|"), key=lambda word: _score(word, self._batch)))
+        finally:
+            self._batch -= 1
+        message = {"role": "assistant", "content": " ".join(words)}
+        return web.json_response(
+            {
+                "object": "chat.completion",
+                "created": int(time.time()),
+                "model": MODEL,
+                "choices": [{"index": 0, "message": message, "finish_reason": "stop"}],
+                "usage": {"completion_tokens": len(words)},
+            }
+        )
+
+
+@asynccontextmanager
+async def simulated_engine() -> AsyncIterator[str]:
+    engine, app = SimulatedEngine(), web.Application()
+    app.router.add_get("/v1/models", engine.models)
+    app.router.add_post("/v1/chat/completions", engine.chat)
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
+    async with listening(runner, Address("127.0.0.1", 0), "the simulated engine") as url:
+        yield url
+
+
+@lru_cache(maxsize=4096)
+def _score(word: str, batch: int) -> float:
+    weights = random.Random(word)
+    terms = [weights.uniform(-4, 4) for _ in range(_TERMS)]
+    terms.append(weights.uniform(0, _NEAR_TIE) - sum(terms))
+    lanes = [_half_sum(terms[lane::batch]) for lane in range(batch)]
+    return _half_sum(lanes)
+
+
+def _half_sum(terms: list[float]) -> float:
+    total = 0.0
+    for term in terms:
+        (total,) = struct.unpack("e", struct.pack("e", total + term))
+    return total

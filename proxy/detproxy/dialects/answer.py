@@ -1,0 +1,39 @@
+"""An engine's reply as bytes, and what it says in the same words for every dialect."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+Headers = tuple[tuple[str, str], ...]
+
+
+class Form(NamedTuple):
+    """The shape in which a caller wants its answer."""
+
+    stream: bool
+    extras: bool  # what the proxy asks for on everyone's behalf: usage, or TGI's details
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    status: int
+    headers: Headers
+    body: bytes = b""
+    streamed: bool = False
+
+    def header(self, name: str) -> str:
+        return next((value for field, value in self.headers if field.lower() == name), "")
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    finish: str | None
+    text: str
+    reasoning: str = ""
+    tool_calls: Sequence[tuple[str, str]] = ()  # name and arguments
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    choices: Sequence[Choice]
+    tokens: int  # how many were generated, or 0 if the engine does not say

@@ -1,0 +1,107 @@
+"""What the proxy needs to know about a wire format."""
+
+import re
+from abc import ABC, abstractmethod
+
+from detproxy.dialects.answer import Answer, Form, Reply
+from detproxy.dialects.documents import Json, number, objects, section
+from detproxy.dialects.framing import SSE, Framing
+from detproxy.reasons import Bypass
+
+
+class Dialect(ABC):
+    """Methods that read an answer may fail on a wrong shape: `forms` calls that malformed."""
+
+    family: str
+    """The route family in the key. Routes of one family share their pins."""
+
+    prompt: str
+    """The field that tells this dialect from others on the same path."""
+
+    ending: re.Pattern[bytes]
+    """Finds the first event that must wait for the commit. A match too early only delays tokens."""
+
+    good_finishes: frozenset[str]
+    framing: Framing = SSE
+    parameters: str | None = None  # the object that holds the sampling fields, if not the body
+    ignored = frozenset({"stream"})  # top-level fields that do not count in the key
+    done = b""  # the payload that closes a stream, if there is one
+    done_optional = False
+
+    # Requests
+
+    def options(self, body: Json) -> Json:
+        return section(body, self.parameters) if self.parameters else body
+
+    def form(self, body: Json) -> Form:
+        return Form(stream=body.get("stream") is True, extras=True)
+
+    def converts(self, body: Json) -> bool:
+        """Whether each form of the answer can be derived from the other without loss."""
+        return False
+
+    def with_extras(self, body: Json) -> Json:
+        """The request that makes a pin fit for callers who want the extras."""
+        return body
+
+    @abstractmethod
+    def question(self, model: str, prompt: str, tokens: int) -> Json:
+        """A greedy request of the proxy's own, unary where the route allows."""
+
+    def essence(self, body: Json) -> Json:
+        """The part of a request that decides its answer."""
+        return {name: value for name, value in body.items() if name not in self.ignored}
+
+    def obstacle(self, body: Json) -> Bypass | None:
+        """What keeps this request from being pinned on any engine."""
+        return None
+
+    def choices(self, body: Json) -> int:
+        return 1
+
+    # Answers
+
+    @abstractmethod
+    def read(self, document: object) -> Answer:
+        """What a unary answer says."""
+
+    @abstractmethod
+    def assemble(self, events: list[Json]) -> object:
+        """The unary answer that a stream's events add up to."""
+
+    def scatter(self, document: object, reply: Reply) -> list[Json]:
+        """The events of a unary answer. Only needed where `converts` can be true."""
+        raise NotImplementedError
+
+    def plain_event(self, event: Json) -> Json | None:
+        """The event, if any, as a caller gets it who did not ask for the extras."""
+        return event
+
+    def plain_document(self, document: object) -> object:
+        return document
+
+    # Errors
+
+    def error(self, status: int, kind: str, message: str) -> Json:
+        return {"error": {"message": message, "type": kind, "param": None, "code": status}}
+
+    def error_status(self, event: Json) -> int:
+        """The status that an error event would have had as a unary reply."""
+        error = section(event, "error")
+        status = number(error.get("code")) or number(error.get("http_status_code")) or 0
+        return int(status) if 400 <= status < 600 else 502
+
+
+def names_remote_media(messages: object) -> bool:
+    """Whether a part of a message's content points to something outside the request."""
+    if not isinstance(messages, list):
+        return False
+    contents = [message.get("content") for message in messages if isinstance(message, dict)]
+    return any(
+        name in _MEDIA_FIELDS and isinstance(value, str) and not value.startswith("data:")
+        for part in objects(contents)
+        for name, value in part.items()
+    )
+
+
+_MEDIA_FIELDS = {"url", "image_url", "audio_url", "video_url", "file_url", "file_id"}

@@ -1,0 +1,57 @@
+"""How a stream is cut into events. Splitting loses no byte: the frames add up to the stream."""
+
+import re
+from abc import ABC, abstractmethod
+
+from detproxy.dialects.documents import Json, serialise
+
+
+class Framing(ABC):
+    content_type: str
+    keep_alive: bytes
+    _frame_end: re.Pattern[bytes]
+
+    @abstractmethod
+    def whole(self, data: bytes | bytearray, start: int = 0, end: int | None = None) -> int:
+        """Where the last frame that ends within `start:end` ends, or 0."""
+
+    @abstractmethod
+    def payload(self, frame: bytes) -> bytes:
+        """What a frame carries. A comment carries nothing."""
+
+    @abstractmethod
+    def frame(self, event: Json) -> bytes: ...
+
+    @abstractmethod
+    def mark(self, ending: bytes, note: str) -> bytes:
+        """A stream's last frames, with a note that clients pass over."""
+
+    def split(self, data: bytes) -> list[bytes]:
+        cuts = [0, *(match.end() for match in self._frame_end.finditer(data))]
+        return [data[a:b] for a, b in zip(cuts, [*cuts[1:], len(data)], strict=True) if a < b]
+
+
+class ServerSentEvents(Framing):
+    content_type = "text/event-stream"
+    keep_alive = b": keep-alive\n\n"
+    _frame_end = re.compile(rb"\n\r?\n")
+
+    def whole(self, data: bytes | bytearray, start: int = 0, end: int | None = None) -> int:
+        plain, crlf = data.rfind(b"\n\n", start, end), data.rfind(b"\n\r\n", start, end)
+        if plain == crlf:
+            return 0
+        return plain + 2 if plain > crlf else crlf + 3
+
+    def payload(self, frame: bytes) -> bytes:
+        lines = frame.splitlines()
+        return b"\n".join([line[5:] for line in lines if line.startswith(b"data:")]).strip()
+
+    def frame(self, event: Json) -> bytes:
+        return b"data: %b\n\n" % serialise(event)
+
+    def mark(self, ending: bytes, note: str) -> bytes:
+        # First, since clients stop reading at the last event.
+        return b": detproxy %b\n\n%b" % (note.encode(), ending)
+
+
+SSE = ServerSentEvents()

@@ -1,0 +1,132 @@
+"""TGI's native routes, and its manner of speaking OpenAI's."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from detproxy.dialects.answer import Answer, Choice, Form, Reply
+from detproxy.dialects.base import Dialect
+from detproxy.dialects.documents import Json, section, without
+from detproxy.dialects.openai import Chat, Completions, OpenAI, delta
+
+_ERROR_STATUS = {"validation": 422, "template_error": 422, "generation": 424, "overloaded": 429}
+
+
+@dataclass(eq=False)
+class Generate(Dialect):
+    family: str
+    stream: bool | None  # None: as the body says
+    listed: bool = False  # a unary answer stands in a list of one
+
+    prompt = "inputs"
+    parameters = "parameters"
+    ending = re.compile(rb'"(?:generated_text|error)"\s*:\s*["{]')
+    good_finishes = frozenset({"length", "eos_token", "stop_sequence", "stop"})
+
+    def form(self, body: Json) -> Form:
+        options = self.options(body)
+        return Form(
+            stream=body.get("stream") is True if self.stream is None else self.stream,
+            extras=bool(options.get("details") or options.get("decoder_input_details")),
+        )
+
+    def converts(self, body: Json) -> bool:
+        options = self.options(body)
+        return not options.get("decoder_input_details") and options.get("best_of") in (None, 1)
+
+    def with_extras(self, body: Json) -> Json:
+        return body | {"parameters": self._stated_options(body) | {"details": True}}
+
+    def question(self, model: str, prompt: str, tokens: int) -> Json:
+        options = {"do_sample": False, "max_new_tokens": tokens, "return_full_text": False}
+        return {"inputs": prompt, "parameters": options | {"details": True}}
+
+    def essence(self, body: Json) -> Json:
+        essence = super().essence(body)
+        if isinstance(body.get("parameters"), dict):
+            essence["parameters"] = without(body["parameters"], "details")
+        return essence
+
+    def read(self, document: Any) -> Answer:
+        answer = self._unlist(document)
+        details = section(answer, "details")
+        choice = Choice(finish=details.get("finish_reason"), text=answer["generated_text"] or "")
+        return Answer([choice], int(details.get("generated_tokens") or 0))
+
+    def assemble(self, events: list[Json]) -> object:
+        # The text comes from the last event: token texts include special tokens and omit the
+        # prompt that `return_full_text` adds.
+        last = events[-1]
+        details = without(section(last, "details"), "input_length")
+        details |= {"prefill": [], "tokens": [event["token"] for event in events]}
+        if any(event.get("top_tokens") for event in events):
+            details["top_tokens"] = [event.get("top_tokens", []) for event in events]
+        answer = {"generated_text": last.get("generated_text"), "details": details}
+        return [answer] if self.listed else answer
+
+    def scatter(self, document: Any, reply: Reply) -> list[Json]:
+        answer = self._unlist(document)
+        details = answer["details"]
+        events = [
+            {"index": index, "token": token, "generated_text": None, "details": None}
+            for index, token in enumerate(details["tokens"], start=1)
+        ]
+        for event, top in zip(events, details.get("top_tokens") or (), strict=False):
+            event["top_tokens"] = top
+        summary = without(details, "prefill", "tokens", "top_tokens", "best_of_sequences")
+        if (length := reply.header("x-prompt-tokens")).isdecimal():
+            summary["input_length"] = int(length)
+        events[-1] |= {"generated_text": answer["generated_text"], "details": summary}
+        return events
+
+    def plain_event(self, event: Json) -> Json:
+        return event | {"details": None} if event.get("details") else event
+
+    def plain_document(self, document: Any) -> object:
+        answer = without(self._unlist(document), "details")
+        return [answer] if isinstance(document, list) else answer
+
+    def error(self, status: int, kind: str, message: str) -> Json:
+        return {"error": message, "error_type": "overloaded" if status == 429 else kind}
+
+    def error_status(self, event: Json) -> int:
+        return _ERROR_STATUS.get(str(event.get("error_type")), 502)
+
+    def _stated_options(self, body: Json) -> Json:
+        """The options in force. TGI samples without `parameters`, and not with an empty one."""
+        return self.options(body) if "parameters" in body else {"do_sample": True}
+
+    def _unlist(self, document: Any) -> Json:
+        (answer,) = document if isinstance(document, list) else [document]
+        return dict(answer)
+
+
+class TgiOpenAI(OpenAI):
+    done_optional = True  # absent up to 2.1.1
+
+    def choices(self, body: Json) -> int:
+        return 1  # `n` is not read
+
+    def error_status(self, event: Json) -> int:
+        # Every error event says 422, so only its words tell overload.
+        overloaded = "overloaded" in str(event.get("error")).lower()
+        return 429 if overloaded else super().error_status(event)
+
+
+class TgiChat(TgiOpenAI, Chat):
+    def _scatter_choice(self, choice: Json) -> list[Json]:
+        # TGI's own client wants a role in every chunk.
+        return [without(choice, "message") | {"delta": delta(choice)}]
+
+
+class TgiCompletions(TgiOpenAI, Completions):
+    def converts(self, body: Json) -> bool:
+        return False  # a stream has no usage, and spells out special tokens
+
+
+GENERATE = Generate("tgi-generate", stream=False)
+GENERATE_STREAM = Generate("tgi-generate", stream=True)
+# A family of its own, since `return_full_text` has another default here.
+ROOT = Generate("tgi-root", stream=None, listed=True)
+TGI_CHAT = TgiChat()
+TGI_COMPLETIONS = TgiCompletions()

@@ -1,0 +1,1 @@
+"""Measuring how far an engine disagrees with itself."""

@@ -1,0 +1,101 @@
+"""What the proxy needs to know about a kind of inference server."""
+
+import hashlib
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from detproxy.dialects.base import Dialect
+from detproxy.dialects.documents import Json, number
+from detproxy.reasons import Bypass
+
+Pages = Mapping[str, Json]
+"""The JSON objects that a replica gave to probes, by path."""
+
+Routes = Mapping[str, tuple[Dialect, ...]]
+
+
+class Decoding(StrEnum):
+    GREEDY = "greedy"
+    SEEDED = "seeded"
+    SAMPLED = "sampled"
+
+
+@dataclass(frozen=True)
+class Description:
+    """What a replica serves. An identity leaves out the build and all that differs by pool."""
+
+    identity: str  # of the model that answers to any name not in `models`
+    models: Mapping[str, str]  # identities by name
+    build: str
+    names_weights: bool = False  # whether new weights are sure to change the identity
+    defaults: Json = field(default_factory=dict)  # sampling fields that the server fills in
+
+    def identity_of(self, model: str) -> str:
+        return self.models.get(model, self.identity)
+
+
+class Engine(ABC):
+    name: str
+    probes: tuple[str, ...]  # the pages that `describe` reads
+    health: str | None = "/health"
+    seed = "seed"
+    key_headers: tuple[str, ...] = ()  # request headers that change the output, in lower case
+    state_headers: tuple[str, ...] = ()  # request headers that mean a session
+    state_fields: tuple[str, ...] = ()
+    weight_updates: tuple[str, ...] = ()  # path prefixes under which a write changes the weights
+
+    @property
+    @abstractmethod
+    def routes(self) -> Routes:
+        """The dialects of each generation route, in the order in which the engine tries them."""
+
+    def recognises(self, pages: Pages) -> bool:
+        return False
+
+    @abstractmethod
+    def describe(self, pages: Pages) -> Description:
+        """May fail on pages that are missing or have another shape."""
+
+    @abstractmethod
+    def decoding(self, dialect: Dialect, body: Json, defaults: Json) -> Decoding: ...
+
+    def obstacle(self, dialect: Dialect, body: Json) -> Bypass | None:
+        if any(body.get(name) for name in self.state_fields):
+            return Bypass.STATEFUL
+        return dialect.obstacle(body)
+
+    def dialect(self, path: str, body: Json) -> Dialect | None:
+        candidates = self.routes.get(path, ())
+        if len(candidates) == 1:
+            return candidates[0]
+        return next((dialect for dialect in candidates if dialect.prompt in body), None)
+
+    def model(self, body: Json) -> str:
+        """The requested model, spelt as in `Description.models`."""
+        model = body.get("model")
+        return model if isinstance(model, str) else ""
+
+
+def drawn(seed: object, random: tuple[int, ...] = ()) -> Decoding:
+    """How a request that samples is decoded, given the seeds that stand for none."""
+    return Decoding.SEEDED if type(seed) is int and seed not in random else Decoding.SAMPLED
+
+
+def is_zero(value: object) -> bool:
+    return number(value) == 0
+
+
+def listed_models(pages: Pages) -> list[Json]:
+    models = pages.get("/v1/models", {}).get("data")
+    return [m for m in models if isinstance(m, dict)] if isinstance(models, list) else []
+
+
+def owned_by(pages: Pages, owner: str) -> bool:
+    return any(model.get("owned_by") == owner for model in listed_models(pages))
+
+
+def fingerprint(*facts: object) -> str:
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:12]

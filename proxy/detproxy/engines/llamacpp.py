@@ -1,0 +1,95 @@
+"""llama.cpp's llama-server."""
+
+from pathlib import PurePosixPath
+
+from detproxy.dialects.base import Dialect
+from detproxy.dialects.documents import Json, number, section
+from detproxy.dialects.openai import CHAT
+from detproxy.engines.base import (
+    Decoding,
+    Description,
+    Engine,
+    Pages,
+    Routes,
+    drawn,
+    fingerprint,
+    listed_models,
+    owned_by,
+)
+from detproxy.engines.openai import OPENAI_ROUTES
+from detproxy.reasons import Bypass
+
+_ROUTES: Routes = {**OPENAI_ROUTES, "/chat/completions": (CHAT,)}
+
+_STOCK: Json = {
+    "temperature": 0.8,
+    "dynatemp_range": 0,
+    "top_k": 40,
+    "xtc_probability": 0,
+    "xtc_threshold": 0.1,
+    "mirostat": 0,
+    "samplers": ["top_k", "xtc", "temperature"],
+}
+
+# Launch flags that change answers. A fixed list, so that a new build keeps the identity.
+_DEFAULTS_IN_IDENTITY = (
+    *("temperature", "dynatemp_range", "top_k", "top_p", "min_p", "typical_p", "mirostat"),
+    *("xtc_probability", "repeat_penalty", "repeat_last_n", "presence_penalty"),
+    *("frequency_penalty", "dry_multiplier", "ignore_eos"),
+)
+
+
+class LlamaCpp(Engine):
+    name = "llamacpp"
+    routes = _ROUTES
+    probes = ("/props", "/v1/models")
+    state_headers = ("x-conversation-id",)
+    weight_updates = ("/lora-adapters",)
+
+    def recognises(self, pages: Pages) -> bool:
+        return owned_by(pages, "llamacpp") or "default_generation_settings" in pages.get(
+            "/props", {}
+        )
+
+    def describe(self, pages: Pages) -> Description:
+        props, model = pages["/props"], listed_models(pages)[0]
+        defaults = section(section(props, "default_generation_settings"), "params")
+        digest = fingerprint(
+            props["model_path"],
+            props.get("chat_template"),
+            [section(model, "meta").get(name) for name in ("n_params", "size", "n_vocab")],
+            [defaults.get(name) for name in _DEFAULTS_IN_IDENTITY],
+        )
+        identity = f"{PurePosixPath(props['model_path']).name}@{digest}"
+        build = str(props.get("build_info", "unknown"))
+        return Description(identity, {str(model["id"]): identity}, build, defaults=defaults)
+
+    def decoding(self, dialect: Dialect, body: Json, defaults: Json) -> Decoding:
+        given = {name: body[name] for name in _STOCK if body.get(name) is not None}
+        if _leaves_one_candidate(_STOCK | defaults | given):
+            return Decoding.GREEDY
+        return drawn(body.get("seed"), random=(-1, 0xFFFFFFFF))
+
+    def obstacle(self, dialect: Dialect, body: Json) -> Bypass | None:
+        if (number(body.get("t_max_predict_ms")) or 0) > 0:
+            return Bypass.TIME_LIMIT
+        return super().obstacle(dialect, body)
+
+
+def _leaves_one_candidate(sampler: Json) -> bool:
+    """Walks the sampler chain until a step leaves one candidate, or draws at random."""
+    chain = sampler["samplers"]
+    numeric = all(number(sampler[name]) is not None for name in _STOCK if name != "samplers")
+    if not numeric or not isinstance(chain, list):
+        return False
+    cold: bool = sampler["temperature"] <= 0
+    if sampler["mirostat"]:  # replaces the chain, after the temperature
+        return cold
+    for step in chain:
+        if step == "top_k" and sampler["top_k"] == 1:
+            return True
+        if step == "temperature" and cold and sampler["dynatemp_range"] <= 0:
+            return True
+        if step == "xtc" and 0 < sampler["xtc_probability"] < 1 and sampler["xtc_threshold"] <= 0.5:
+            return False
+    return False

@@ -1,0 +1,31 @@
+"""Any server that speaks OpenAI's API."""
+
+from detproxy.dialects.base import Dialect
+from detproxy.dialects.documents import Json
+from detproxy.dialects.openai import CHAT, COMPLETIONS
+from detproxy.engines.base import (
+    Decoding,
+    Description,
+    Engine,
+    Pages,
+    Routes,
+    is_zero,
+    listed_models,
+)
+
+OPENAI_ROUTES: Routes = {"/v1/chat/completions": (CHAT,), "/v1/completions": (COMPLETIONS,)}
+
+
+class OpenAICompatible(Engine):
+    name = "openai"
+    routes = OPENAI_ROUTES
+    probes = ("/v1/models",)
+    health = None
+
+    def describe(self, pages: Pages) -> Description:
+        models = {str(m["id"]): str(m.get("root") or m["id"]) for m in listed_models(pages)}
+        return Description(min(models.values()), models, build="unknown")
+
+    def decoding(self, dialect: Dialect, body: Json, defaults: Json) -> Decoding:
+        # Nothing says that an unknown server honours a seed.
+        return Decoding.GREEDY if is_zero(body.get("temperature")) else Decoding.SAMPLED

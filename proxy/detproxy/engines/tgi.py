@@ -1,0 +1,62 @@
+"""Text Generation Inference on CUDA, ROCm, Intel, Gaudi or a CPU."""
+
+import re
+
+from detproxy.dialects.base import Dialect
+from detproxy.dialects.documents import Json, serialise
+from detproxy.dialects.tgi import GENERATE, GENERATE_STREAM, ROOT, TGI_CHAT, TGI_COMPLETIONS
+from detproxy.engines.base import Decoding, Description, Engine, Pages, Routes, drawn, is_zero
+from detproxy.reasons import Bypass
+
+_ROUTES: Routes = {
+    "/generate": (GENERATE,),
+    "/generate_stream": (GENERATE_STREAM,),
+    "/": (ROOT,),
+    "/v1/chat/completions": (TGI_CHAT,),
+    "/v1/completions": (TGI_COMPLETIONS,),
+    "/invocations": (ROOT, TGI_CHAT, TGI_COMPLETIONS),
+}
+
+# A vision model fetches a Markdown image that stands anywhere in the prompt.
+_REMOTE_IMAGE = re.compile(rb"!\[\]\(https?://")
+
+
+class Tgi(Engine):
+    name = "tgi"
+    routes = _ROUTES
+    probes = ("/info",)
+
+    def recognises(self, pages: Pages) -> bool:
+        return {"model_id", "max_total_tokens"} <= pages.get("/info", {}).keys()
+
+    def describe(self, pages: Pages) -> Description:
+        info = pages["/info"]
+        name, sha = str(info["model_id"]), info.get("model_sha")
+        identity = f"{name}@{sha}" if sha else name
+        build = str(info.get("version", "unknown"))
+        return Description(identity, {name: identity}, build, names_weights=bool(sha))
+
+    def decoding(self, dialect: Dialect, body: Json, defaults: Json) -> Decoding:
+        if self._asks_for_greedy(dialect, body) and not self._warps(dialect, body):
+            return Decoding.GREEDY
+        return drawn(dialect.options(body).get("seed"))
+
+    def obstacle(self, dialect: Dialect, body: Json) -> Bypass | None:
+        if _REMOTE_IMAGE.search(serialise(body.get(dialect.prompt))):
+            return Bypass.REMOTE_MEDIA
+        return super().obstacle(dialect, body)
+
+    def _asks_for_greedy(self, dialect: Dialect, body: Json) -> bool:
+        if not dialect.parameters:
+            return is_zero(body.get("temperature"))
+        # Without `parameters`, `do_sample` defaults to true. Inside them, to false.
+        options = body.get("parameters")
+        return isinstance(options, dict) and not options.get("do_sample")
+
+    def _warps(self, dialect: Dialect, body: Json) -> bool:
+        """Whether a temperature or a filter turns sampling on, whatever was asked for."""
+        if not dialect.parameters:
+            return body.get("top_p") is not None
+        options = dialect.options(body)
+        filtered = any(options.get(name) is not None for name in ("top_k", "top_p", "typical_p"))
+        return filtered or options.get("temperature") not in (None, 1)

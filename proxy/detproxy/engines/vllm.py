@@ -1,0 +1,56 @@
+"""vLLM."""
+
+from detproxy.dialects.base import Dialect
+from detproxy.dialects.documents import Json
+from detproxy.dialects.openai import CHAT, COMPLETIONS
+from detproxy.engines.base import (
+    Decoding,
+    Description,
+    Engine,
+    Pages,
+    Routes,
+    drawn,
+    is_zero,
+    listed_models,
+    owned_by,
+)
+from detproxy.engines.openai import OPENAI_ROUTES
+
+_ROUTES: Routes = {**OPENAI_ROUTES, "/invocations": (CHAT, COMPLETIONS)}
+
+
+class Vllm(Engine):
+    name = "vllm"
+    routes = _ROUTES
+    probes = ("/v1/models", "/version")
+    key_headers = ("x-amzn-sagemaker-adapter-identifier",)
+    state_headers = ("x-amzn-sagemaker-session-id",)
+    state_fields = ("kv_transfer_params", "requestType")
+    weight_updates = (
+        "/v1/load_lora_adapter",
+        "/v1/unload_lora_adapter",
+        "/adapters",
+        "/update_weights",
+    )
+
+    def recognises(self, pages: Pages) -> bool:
+        return owned_by(pages, "vllm")
+
+    def describe(self, pages: Pages) -> Description:
+        listed = listed_models(pages)
+        base = min(_root(model) for model in listed if not model.get("parent"))
+        models = {
+            str(model["id"]): f"{base}+{_root(model)}" if model.get("parent") else _root(model)
+            for model in listed
+        }
+        return Description(base, models, str(pages.get("/version", {}).get("version", "unknown")))
+
+    def decoding(self, dialect: Dialect, body: Json, defaults: Json) -> Decoding:
+        # Only exactly zero: a temperature of 1e-6 is raised to 0.01 before the greedy test.
+        if is_zero(body.get("temperature")):
+            return Decoding.GREEDY
+        return drawn(body.get("seed"), random=(-1,))
+
+
+def _root(model: Json) -> str:
+    return str(model.get("root") or model["id"])

@@ -1,0 +1,85 @@
+"""Every metric, declared once. No label value comes from a caller."""
+
+import prometheus_client
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+from detproxy import __version__
+from detproxy.reasons import Bypass, Outcome, Reason, Refusal, Unpinned
+
+prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
+
+_SECONDS = (0.0005, 0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900)
+_REASONS = {Outcome.BYPASS: Bypass, Outcome.UNPINNED: Unpinned, Outcome.ERROR: Refusal}
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+        counter, gauge, histogram = self._counter, self._gauge, self._histogram
+        replica = ("backend", "pool", "replica")
+
+        gauge("build_info", "The release that is running.", "version").labels(__version__).set(1)
+
+        requests = counter("requests", "Requests on the main port.", "outcome")
+        durations = histogram(
+            "request_duration_seconds", "Time to the end of a response.", _SECONDS, "outcome"
+        )
+        self._reasons = counter(
+            "reasons", "Why requests were relayed, left unpinned or refused.", "outcome", "reason"
+        )
+        self.in_progress = gauge("requests_in_progress", "Requests that are being answered.")
+        self.flights = gauge("flights", "Flights in progress.")
+        self.flight_callers = gauge("flight_callers", "Callers who are waiting on a flight.")
+
+        self.generations = counter("generations", "Generations for pinnable requests.", *replica)
+        self.retries = counter("retries", "Requests that were sent a second time.", "backend")
+        self.replica_up = gauge("replica_up", "1 if the replica passed its last probe.", *replica)
+        self.identity_weak = gauge(
+            "identity_weak",
+            "1 if new weights could get old pins: the engine names no digest, and no `revision` "
+            "is set.",
+            "backend",
+        )
+        self.identity_changes = counter(
+            "identity_changes", "Times that a backend's model identity changed.", "backend"
+        )
+        self.weight_updates = counter(
+            "weight_updates", "Weight or adapter updates that were relayed.", "backend"
+        )
+
+        self.store_durations = histogram(
+            "store_duration_seconds", "Time of calls to the store.", _SECONDS[:9], "operation"
+        )
+        self.store_errors = counter("store_errors", "Failed calls to the store.", "operation")
+        self.store_up = gauge("store_up", "1 if the last call to the store succeeded.")
+        self.store_bytes = gauge("store_bytes", "Bytes that the store holds.")
+        self.store_limit = gauge("store_limit_bytes", "Where the store is full, or 0 for nowhere.")
+        self.evictions = counter("evictions", "Pins that the store dropped to make room.")
+        self.corrupt_records = counter("corrupt_records", "Damaged records that were discarded.")
+        self.memory_bytes = gauge("memory_bytes", "Bytes of pins in the memory tier.")
+
+        # Bound once, since finding a label's series costs more than counting.
+        self._by_outcome = {o: (requests.labels(o), durations.labels(o)) for o in Outcome}
+        for outcome, reasons in _REASONS.items():
+            for reason in reasons:
+                self._reasons.labels(outcome, reason)
+
+    def count_request(self, outcome: Outcome, reason: Reason | None, seconds: float) -> None:
+        requests, durations = self._by_outcome[outcome]
+        requests.inc()
+        durations.observe(seconds)
+        if reason:
+            self._reasons.labels(outcome, reason).inc()
+
+    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
+        return Counter(f"detproxy_{name}_total", meaning, labels, registry=self.registry)
+
+    def _gauge(self, name: str, meaning: str, *labels: str) -> Gauge:
+        return Gauge(f"detproxy_{name}", meaning, labels, registry=self.registry)
+
+    def _histogram(
+        self, name: str, meaning: str, buckets: tuple[float, ...], *labels: str
+    ) -> Histogram:
+        name = f"detproxy_{name}"
+        return Histogram(name, meaning, labels, registry=self.registry, buckets=buckets)

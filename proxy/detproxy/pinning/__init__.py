@@ -1,0 +1,1 @@
+"""The promise: one generation for each key, and its pin for every caller."""

@@ -1,0 +1,160 @@
+"""One generation in progress and the callers waiting on it. Nothing here does I/O."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from detproxy.answers.directives import Directive
+from detproxy.dialects.answer import Reply
+from detproxy.pinning.plan import Plan
+from detproxy.reasons import Refusal, Refused, Unpinned
+from detproxy.routing.transport import Call
+from detproxy.stores.tier import Held
+
+_WINDOW = 2**20  # how far the engine may run ahead of the fastest reader of an unkept answer
+
+
+@dataclass(frozen=True, slots=True)
+class Pinned:
+    held: Held
+    reply: Reply | None = None  # as the engine gave it, if this flight's generation won
+    rest: bytes = b""  # what live callers have yet to get
+    found: bool = False  # the pin was there before anyone generated
+
+
+@dataclass(frozen=True, slots=True)
+class NotPinned:
+    reason: Unpinned
+    reply: Reply | None = None
+    rest: bytes = b""
+    cut: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Again:
+    """The ending was not this caller's, who must ask for itself."""
+
+
+Ending = Pinned | NotPinned | Refused | Again
+
+
+class Seat:
+    """One caller's place in a flight. Each has its own backlog, so none waits for another."""
+
+    def __init__(self, plan: Plan, call: Call, *, leads: bool, second_try: bool) -> None:
+        self.plan = plan
+        self.call = call
+        self.leads = leads
+        self.second_try = second_try
+        self.required = Directive.REQUIRE in plan.directives
+        self.head: Reply | None = None  # set once the engine's bytes flow to this caller
+        self.unpinned: Unpinned | None = None  # set if that is known before they end
+        self.ending: Ending | None = None
+        self.backlog = 0
+        self.changed = asyncio.Event()
+        self.on_read: Callable[[], None] = lambda: None
+        self._pieces: list[bytes] = []
+
+    def push(self, piece: bytes) -> None:
+        self._pieces.append(piece)
+        self.backlog += len(piece)
+        self.changed.set()
+
+    def take(self) -> bytes:
+        pieces, self._pieces, self.backlog = self._pieces, [], 0
+        self.on_read()
+        return b"".join(pieces)
+
+    def end(self, ending: Ending) -> None:
+        self.ending = ending
+        self.changed.set()
+
+
+class Flight:
+    def __init__(self, on_closed: Callable[[], object]) -> None:
+        self.seats: list[Seat] = []  # those that have no ending yet
+        self.unpinned: Unpinned | None = None
+        self.outlives_callers = False
+        self.ended = False
+        self._progress = asyncio.Event()  # a caller has read, or left
+        self._on_closed: Callable[[], object] | None = on_closed
+        self._head: Reply | None = None
+        self._sent: list[bytes] = []  # for late joiners
+
+    def join(self, seat: Seat) -> None:
+        self.seats.append(seat)
+        seat.on_read = self._progress.set
+        self._offer(seat)
+
+    def leave(self, seat: Seat) -> None:
+        if seat in self.seats:
+            self.seats.remove(seat)
+            self._progress.set()
+
+    def close(self) -> None:
+        """From now on, new callers start a flight of their own."""
+        if self._on_closed:
+            self._on_closed()
+            self._on_closed = None
+            self._sent.clear()
+
+    def give_up_pin(self, reason: Unpinned) -> None:
+        """The generation goes on for callers who take an unpinned answer."""
+        self.unpinned = self.unpinned or reason
+        for seat in list(self.seats):
+            self._offer(seat)
+
+    def go_live(self, head: Reply) -> None:
+        self._head = head
+        for seat in list(self.seats):
+            self._offer(seat)
+
+    def send(self, piece: bytes) -> None:
+        if self._on_closed:
+            self._sent.append(piece)
+        for seat in self.seats:
+            if seat.head:
+                seat.push(piece)
+
+    def pass_through(self, head: Reply, reason: Unpinned, asked_stream: bool) -> None:
+        """The answer will not be kept whole, so only those who can take it as it comes stay."""
+        self.give_up_pin(reason)
+        for seat in [seat for seat in self.seats if not seat.head]:
+            alike = seat.plan.form.stream == asked_stream and head.status == 200
+            if alike or seat.leads or seat.second_try:
+                self._show(seat, head)
+            else:
+                self._end(seat, Again())
+        self.close()
+
+    async def keep_pace(self, limit: int) -> None:
+        """Bounds the memory of an answer that is passed through."""
+        for seat in [seat for seat in self.seats if seat.backlog > limit + 2 * _WINDOW]:
+            seat.take()
+            self._end(seat, Refused(Refusal.CALLER_LEFT))
+        while self.seats and all(seat.backlog > _WINDOW for seat in self.seats):
+            self._progress.clear()
+            await self._progress.wait()
+
+    def end(self, ending_for: Callable[[Seat], Ending]) -> None:
+        self.close()
+        self.ended = True
+        seats, self.seats = self.seats, []
+        for seat in seats:
+            seat.end(ending_for(seat))
+
+    def _offer(self, seat: Seat) -> None:
+        seat.unpinned = self.unpinned
+        if seat.required:
+            if self.unpinned:
+                self._end(seat, NotPinned(self.unpinned))
+        elif self._head and seat.plan.form.stream and not seat.head:
+            self._show(seat, self._head)
+
+    def _show(self, seat: Seat, head: Reply) -> None:
+        seat.head = head
+        seat.push(b"".join(self._sent))
+
+    def _end(self, seat: Seat, ending: Ending) -> None:
+        self.leave(seat)
+        seat.end(ending)

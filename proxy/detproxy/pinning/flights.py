@@ -1,0 +1,57 @@
+"""The flights of one process: at most one for each key."""
+
+import asyncio
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+
+from detproxy.answers.scope import CREDENTIAL_HEADERS, select
+from detproxy.config import Limits
+from detproxy.metrics import Metrics
+from detproxy.pinning.flight import Flight, Seat
+from detproxy.pinning.generation import Generation
+from detproxy.pinning.lease import Claim
+from detproxy.pinning.plan import Plan
+from detproxy.routing.transport import Call
+from detproxy.stores.pins import Pins
+from detproxy.tasks import Tasks
+
+
+class Flights:
+    def __init__(self, pins: Pins, limits: Limits, metrics: Metrics, tasks: Tasks) -> None:
+        self._pins = pins
+        self._limits = limits
+        self._metrics = metrics
+        self._tasks = tasks
+        self._open: dict[Hashable, tuple[Flight, asyncio.Task[None]]] = {}
+
+    @contextmanager
+    def seat(self, plan: Plan, call: Call, *, second_try: bool) -> Iterator[Seat]:
+        """Joins or leads a flight, whose generation is cancelled when its last caller leaves.
+
+        A second try joins only callers with the very same request, so any ending is its own.
+        """
+        name: Hashable = plan.key
+        if second_try:
+            name = plan.key, plan.directives, select(call.headers, CREDENTIAL_HEADERS), call.body
+        seat = Seat(plan, call, leads=name not in self._open, second_try=second_try)
+        if seat.leads:
+            self._open[name] = self._start(name, seat)
+        flight, task = self._open[name]
+        flight.join(seat)
+        try:
+            with self._metrics.flight_callers.track_inprogress():
+                yield seat
+        finally:
+            flight.leave(seat)
+            if not (flight.seats or flight.ended or flight.outlives_callers or task.cancelling()):
+                flight.close()
+                task.cancel()
+
+    def _start(self, name: Hashable, leader: Seat) -> tuple[Flight, asyncio.Task[None]]:
+        flight = Flight(on_closed=lambda: self._open.pop(name))
+        claim = Claim(self._pins, leader.plan.key, self._tasks)
+        generation = Generation(flight, leader, claim, self._limits, self._metrics)
+        task = self._tasks.spawn(generation.run())
+        self._metrics.flights.inc()
+        task.add_done_callback(lambda _: self._metrics.flights.dec())
+        return flight, task

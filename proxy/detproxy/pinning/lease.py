@@ -1,0 +1,75 @@
+"""One generation for each key among all instances that share a store."""
+
+import asyncio
+import secrets
+
+from detproxy.answers.pin import NewerRecord, Pin
+from detproxy.reasons import Unpinned
+from detproxy.stores.contract import StoreError
+from detproxy.stores.pins import Pins
+from detproxy.stores.tier import Held
+from detproxy.tasks import Tasks
+
+_FIRST_POLL, _SLOWEST_POLL = 0.005, 0.1
+
+
+class Claim:
+    """One flight's dealings with its key's lease. `release` must follow, whatever happened."""
+
+    def __init__(self, pins: Pins, key: str, tasks: Tasks) -> None:
+        self._pins = pins
+        self._key = key
+        self._tasks = tasks
+        self._holder = secrets.token_hex(8)
+        self._renewal: asyncio.Task[None] | None = None
+        self._maybe_held = False
+        self.waited = False
+
+    async def acquire(self) -> Held | Unpinned | None:
+        """Waits for the pin or the lease (None), or else says why neither is to be had."""
+        pause, failed_before = _FIRST_POLL, None
+        while True:
+            self._maybe_held = True  # a call that is cancelled or times out may still be applied
+            try:
+                found = await self._pins.lease(self._key, self._holder)
+            except StoreError:
+                return Unpinned.STORE_UNAVAILABLE
+            except NewerRecord:
+                return Unpinned.NEWER_FORMAT
+            if isinstance(found, Held):
+                self._maybe_held = False
+                return found
+            if found.holder == self._holder:
+                self._renewal = self._tasks.spawn(self._renew())
+                return None
+            self._maybe_held = False
+            # A holder that was killed leaves no mark, and its successor is worth waiting for. After
+            # one that failed, waiting on would put everyone in single file.
+            if self.waited and found.failed not in (failed_before, ""):
+                return Unpinned.CONTENDED
+            self.waited, failed_before = True, found.failed
+            await asyncio.sleep(pause)
+            pause = min(pause * 1.5, _SLOWEST_POLL)
+
+    async def commit(self, pin: Pin) -> Held | Unpinned:
+        """The pin that stands, which may be another generation's."""
+        try:
+            held = await self._pins.commit(pin, self._holder)
+        except StoreError:
+            return Unpinned.STORE_UNAVAILABLE
+        except NewerRecord:
+            return Unpinned.NEWER_FORMAT
+        if held and held.pin == pin:
+            self._maybe_held = False
+        return held or Unpinned.LEASE_LOST
+
+    async def release(self, *, failed: bool) -> None:
+        if self._renewal:
+            self._renewal.cancel()
+        if self._maybe_held:
+            await self._pins.release(self._key, self._holder, failed=failed)
+
+    async def _renew(self) -> None:
+        while True:
+            await asyncio.sleep(self._pins.lease_seconds / 4)
+            await self._pins.renew(self._key, self._holder)

@@ -1,0 +1,32 @@
+"""What is to be done with a request."""
+
+from dataclasses import dataclass
+
+from detproxy.answers.directives import Directive
+from detproxy.answers.key import KeyParts
+from detproxy.dialects.answer import Form
+from detproxy.dialects.base import Dialect
+from detproxy.reasons import Bypass
+from detproxy.routing.dispatch import Dispatcher
+
+
+@dataclass(frozen=True, slots=True)
+class Relay:
+    """Not pinnable: its bytes pass untouched."""
+
+    dispatcher: Dispatcher
+    reason: Bypass
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """Pinnable. It holds nothing large, since the index keeps it."""
+
+    dispatcher: Dispatcher
+    key: str
+    parts: KeyParts
+    model: str
+    dialect: Dialect
+    form: Form
+    choices: int
+    directives: frozenset[Directive]

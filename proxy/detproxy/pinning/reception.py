@@ -1,0 +1,58 @@
+"""Taking in the engine's reply: live to those who stream, and whole for the commit."""
+
+from dataclasses import dataclass, replace
+
+from detproxy.dialects.answer import Reply
+from detproxy.dialects.holdback import Holdback
+from detproxy.pinning.flight import Flight
+from detproxy.pinning.plan import Plan
+from detproxy.reasons import Unpinned
+from detproxy.routing.transport import Response, TransportError
+
+_ENDING_ROOM = 2**20  # so that under any limit the last events can be trimmed for each caller
+
+
+@dataclass(frozen=True, slots=True)
+class Received:
+    reply: Reply  # without its body, if that was passed through
+    rest: bytes  # held back from live callers
+    cut: TransportError | None
+    kept: bool
+
+
+async def receive(response: Response, plan: Plan, flight: Flight, limit: int) -> Received:
+    head = Reply(response.status, response.headers)
+    encoded = head.header("content-encoding").lower() not in ("", "identity")
+    is_document = head.header("content-type").partition(";")[0].strip() == "application/json"
+    streamed = plan.form.stream and head.status == 200 and not (encoded or is_document)
+    head = replace(head, streamed=streamed)
+    holdback = Holdback(plan.dialect) if streamed else None
+    if streamed:
+        flight.go_live(head)
+
+    chunks: list[bytes] = []
+    size, kept, cut = 0, True, None
+    try:
+        while chunk := await response.read():
+            size += len(chunk)
+            chunks.append(chunk)
+            if holdback and (free := holdback.feed(chunk)):
+                flight.send(free)
+            if size <= limit and not encoded:
+                continue
+            if kept:
+                kept = False
+                reason = Unpinned.ENCODED if encoded else Unpinned.TOO_LARGE
+                flight.pass_through(head, reason, plan.form.stream)
+            if not holdback:
+                flight.send(b"".join(chunks))
+            elif len(holdback.held) > max(limit, _ENDING_ROOM):
+                flight.send(holdback.take())
+            chunks.clear()
+            await flight.keep_pace(limit)
+            if not flight.seats:
+                break
+    except TransportError as error:
+        cut = error
+    rest = holdback.take() if holdback else b""
+    return Received(replace(head, body=b"".join(chunks)), rest, cut, kept)

@@ -1,0 +1,123 @@
+"""Every way a request can end without its pin, by the name that headers, logs and metrics use."""
+
+from enum import StrEnum
+from typing import Self
+
+
+class Outcome(StrEnum):
+    """How a request is counted: as the first of these that applies."""
+
+    ERROR = "error"
+    BYPASS = "bypass"
+    UNPINNED = "unpinned"
+    HIT = "hit"
+    COLLAPSED = "collapsed"
+    MISS = "miss"
+
+
+class Reason(StrEnum):
+    meaning: str
+
+    def __new__(cls, value: str, meaning: str = "") -> Self:
+        member = str.__new__(cls, value)
+        member._value_ = value
+        member.meaning = meaning
+        return member
+
+
+class Bypass(Reason):
+    """Why a request is not pinnable."""
+
+    ROUTE = "route", "The path or method is not a generation route of this engine."
+    OFF = "off", "The request is marked `off`."
+    UNIDENTIFIED = (
+        "unidentified",
+        "The engine or its model is not known yet. `detproxy check` says why.",
+    )
+    UNPARSEABLE = (
+        "unparseable",
+        "The body is not a plain JSON object: it is broken, compressed, too deep or too intricate, "
+        "repeats a key, or has a `stream` that is no boolean.",
+    )
+    SAMPLED = (
+        "sampled",
+        "The engine would sample. Ask for greedy decoding (`temperature: 0`, or `do_sample: false` "
+        "on TGI), give a seed, or mark the request `pin`.",
+    )
+    REMOTE_MEDIA = "remote_media", "The request names media by a URL, whose content can change."
+    STATEFUL = "stateful", "The request reads or writes state in the engine."
+    TIME_LIMIT = "time_limit", "The length of the answer depends on the clock."
+    PROMPT_LIST = "prompt_list", "The request has several prompts."
+
+
+class Unpinned(Reason):
+    """Why a pinnable request got an answer that is not its pin."""
+
+    ENGINE_ERROR = "engine_error", "The engine answered with a status other than 200."
+    ERROR_EVENT = "error_event", "The engine reported an error under status 200."
+    CUT = "cut", "The connection to the engine broke or fell silent during the answer."
+    UNFINISHED = "unfinished", "A choice has no good finish reason, or the last event is missing."
+    MALFORMED = "malformed", "The answer does not have the shape of its dialect."
+    ENCODED = "encoded", "The engine compressed the answer although it was asked not to."
+    TOO_LARGE = "too_large", "The answer is larger than `limits.answer`."
+    IDENTITY_CHANGED = (
+        "identity_changed",
+        "After the generation, the replica did not confirm the model identity in the key.",
+    )
+    STORE_UNAVAILABLE = "store_unavailable", "The store failed or did not answer in time."
+    LEASE_LOST = "lease_lost", "The lease expired or was purged during the generation."
+    CONTENDED = (
+        "contended",
+        "Another instance's generation ended unpinned, and a third took the next turn.",
+    )
+    NEWER_FORMAT = "newer_format", "A later release stored this pin. Upgrade this instance."
+
+
+class Refusal(Reason):
+    """Why the proxy gave an error of its own, or no whole answer."""
+
+    BAD_REQUEST = "bad_request", "The request, or its `X-Determinism` header, is not valid."
+    NOT_PINNABLE = "not_pinnable", "The request is marked `require` and is not pinnable."
+    SLOW_UPLOAD = "slow_upload", "The body did not arrive within `timeouts.client`."
+    NO_PIN = "no_pin", "The request is marked `only-pinned` and has no pin."
+    BODY_TOO_LARGE = "body_too_large", "The body is larger than `limits.body`."
+    NOT_PINNED = "not_pinned", "The request is marked `require` and its answer was not pinned."
+    UNREACHABLE = "unreachable", "No replica could be reached."
+    ENGINE_SILENT = "engine_silent", "The engine did not answer in time."
+    BROKEN_ANSWER = "broken_answer", "The engine's answer broke and cannot be passed on."
+    NO_REPLICA = "no_replica", "No replica serves the model identity in the request's key."
+    SUPERSEDED = "superseded", "Another generation was pinned during this stream. Ask again."
+    CALLER_LEFT = "caller_left", "The caller hung up, or stopped reading for `timeouts.client`."
+    INTERNAL = "internal", "The proxy has a bug. Its log has the place."
+
+
+_STATUS = {
+    Refusal.BAD_REQUEST: 400,
+    Refusal.NOT_PINNABLE: 400,
+    Refusal.SLOW_UPLOAD: 408,
+    Refusal.NO_PIN: 412,
+    Refusal.BODY_TOO_LARGE: 413,
+    Refusal.CALLER_LEFT: 499,
+    Refusal.INTERNAL: 500,
+    Refusal.UNREACHABLE: 502,
+    Refusal.BROKEN_ANSWER: 502,
+    Refusal.ENGINE_SILENT: 504,
+}
+
+
+class Refused(Exception):
+    """An error of the proxy's own. Its text goes to the caller, and never to a log."""
+
+    def __init__(self, reason: Refusal, detail: str = "", status: int | None = None) -> None:
+        super().__init__(f"{reason.meaning} {detail}".rstrip())
+        self.reason = reason
+        self.status = status or _STATUS.get(reason, 503)
+
+
+class Broken(Exception):
+    """An answer that must never be pinned. `error` is what the engine said, if anything."""
+
+    def __init__(self, reason: Unpinned, error: object = None) -> None:
+        super().__init__(reason)
+        self.reason = reason
+        self.error = error

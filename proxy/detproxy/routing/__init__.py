@@ -1,0 +1,1 @@
+"""Reaching the engines: transports, replicas, pools and their health."""

@@ -1,0 +1,81 @@
+"""One served model: its replicas, and the identity under which its pins are kept."""
+
+from collections.abc import Callable
+
+from detproxy import logs
+from detproxy.config import BackendSettings
+from detproxy.engines import ENGINES
+from detproxy.engines.base import Description, Engine
+from detproxy.metrics import Metrics
+from detproxy.routing.election import elect, majority
+from detproxy.routing.replica import Place, Replica
+
+WEAK_IDENTITY = (
+    "the engine names no digest of its weights, so new weights under the old name would get the "
+    "old pins: set revision, and change it with the weights"
+)
+
+
+class Backend:
+    def __init__(self, settings: BackendSettings, metrics: Metrics) -> None:
+        self.name = "default"
+        self.revision = settings.revision
+        self.replicas = [Replica(Place(self.name, "shared", url)) for url in settings.upstream]
+        # Both are kept while every replica is down.
+        self.engine: Engine | None = ENGINES.get(settings.engine)
+        self.description: Description | None = None
+        self.on_change: Callable[[], None] = lambda: None
+        self._metrics = metrics
+        metrics.identity_weak.labels(self.name).set_function(lambda: self.weak_identity)
+        metrics.identity_changes.labels(self.name)
+        metrics.weight_updates.labels(self.name)
+
+    @property
+    def identified(self) -> bool:
+        return bool(self.engine and (self.revision or self.description))
+
+    @property
+    def weak_identity(self) -> bool:
+        return bool(self.description and not self.description.names_weights and not self.revision)
+
+    def identity(self, model: str) -> str | None:
+        """The identity in the key of a request for `model`."""
+        return self.revision or (self.description.identity_of(model) if self.description else None)
+
+    def serves(self, replica: Replica, model: str, identity: str) -> bool:
+        """Whether a miss with this identity in its key may go to the replica."""
+        if self.identity(model) != identity:
+            return False
+        if not (replica.description and self.description):
+            return bool(self.revision)
+        return replica.description.identity_of(model) == self.description.identity_of(model)
+
+    def elect(self) -> None:
+        """Follows the replicas that are up."""
+        up = [replica for replica in self.replicas if replica.up]
+        engine = majority((replica.engine for replica in up if replica.engine), self.engine)
+        found = [r.description for r in up if r.description and r.engine is engine]
+        description = elect(found, self.description if engine is self.engine else None)
+        if (engine, description) != (self.engine, self.description):
+            before, self.engine, self.description = self.description, engine, description
+            self.on_change()
+            if description and (not before or before.identity != description.identity):
+                self._announce(description, before)
+
+    def _announce(self, now: Description, before: Description | None) -> None:
+        facts = {
+            "backend": self.name,
+            "engine": self.engine and self.engine.name,
+            "build": now.build,
+            "identity": self.revision or now.identity,
+        }
+        if before is None:
+            logs.info("model identified", **facts)
+            if self.weak_identity:
+                logs.warning(WEAK_IDENTITY, backend=self.name)
+            return
+        self._metrics.identity_changes.labels(self.name).inc()
+        if self.revision:
+            logs.warning("the model changed, and revision did not", **facts, probed=now.identity)
+        else:
+            logs.info("the model changed", **facts, before=before.identity)

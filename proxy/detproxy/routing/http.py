@@ -1,0 +1,89 @@
+"""HTTP to a replica, with each of aiohttp's conveniences turned off."""
+
+import asyncio
+import os
+from io import BytesIO
+
+import aiohttp
+from yarl import URL
+
+from detproxy.config import Timeouts
+from detproxy.routing.transport import Call, Response, Transport, TransportError, end_to_end
+
+# Below the five seconds after which vLLM and llama.cpp close an idle connection.
+_IDLE_CONNECTION = 3
+_ONE_WRITE = 2**20  # a larger body is written in pieces
+_FAILURES = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
+
+
+class HttpTransport(Transport):
+    def __init__(self, timeouts: Timeouts) -> None:
+        self._timeouts = timeouts
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_CONNECTION),
+            timeout=aiohttp.ClientTimeout(connect=timeouts.connect),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            auto_decompress=False,
+            skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
+        )
+
+    async def send(self, url: str, call: Call) -> Response:
+        headers = end_to_end(call.headers, "host", "content-length", "expect")
+        try:
+            async with asyncio.timeout(self._timeouts.first_byte):
+                reply = await self._session.request(
+                    call.method,
+                    URL(url + call.target, encoded=True),
+                    headers=(*headers, ("Via", "1.1 detproxy")),
+                    data=BytesIO(call.body) if len(call.body) > _ONE_WRITE else call.body or None,
+                    allow_redirects=False,
+                )
+        except _FAILURES as error:
+            raise _translated(error) from None
+        return _HttpResponse(reply, self._timeouts.idle)
+
+    async def close(self) -> None:
+        await self._session.close()
+
+
+class _HttpResponse(Response):
+    def __init__(self, reply: aiohttp.ClientResponse, idle: float) -> None:
+        self.status = reply.status
+        self.headers = end_to_end(tuple(reply.headers.items()))
+        self._reply = reply
+        self._idle = idle
+
+    async def read(self) -> bytes:
+        content = self._reply.content
+        try:
+            if (chunk := content.read_nowait()) or content.at_eof():
+                return chunk
+            async with asyncio.timeout(self._idle):
+                return await content.readany()
+        except _FAILURES as error:
+            raise _translated(error) from None
+
+    def close(self) -> None:
+        self._reply.close()
+
+
+def _translated(error: Exception) -> TransportError:
+    """In our own words: the library's quote the URL, whose query is the caller's."""
+    match error:
+        case aiohttp.ConnectionTimeoutError():
+            return TransportError("the connection timed out", sent=False, silent=True)
+        case aiohttp.ClientConnectorCertificateError():
+            why = getattr(error.certificate_error, "verify_message", "")
+            return TransportError(f"its certificate is not trusted: {why}", sent=False)
+        case aiohttp.ClientSSLError():
+            return TransportError("the TLS handshake failed", sent=False)
+        case aiohttp.ClientConnectorDNSError():
+            return TransportError("its name does not resolve", sent=False)
+        case aiohttp.ClientConnectorError():
+            why = os.strerror(error.errno).lower() if error.errno else "the connection failed"
+            return TransportError(why, sent=False)
+        case TimeoutError():
+            return TransportError("it fell silent", silent=True)
+        case aiohttp.ClientResponseError():
+            return TransportError("its reply is not HTTP")
+    return TransportError("it closed the connection")

@@ -1,0 +1,132 @@
+"""One caller's connection: its request in, and one response out."""
+
+import asyncio
+from time import monotonic
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from detproxy.config import Settings
+from detproxy.dialects.answer import Headers, Reply
+from detproxy.dialects.base import Dialect
+from detproxy.dialects.documents import Json, serialise
+from detproxy.reasons import Outcome, Reason, Refusal, Refused
+from detproxy.routing.transport import Call
+
+_ONE_WRITE = 2**16  # a larger body may have to wait for the caller, and so needs a time limit
+_SLICE = 2**18
+
+
+class Caller:
+    """Writing raises `Refused` if the caller has gone or does not read."""
+
+    __slots__ = ("_request", "_settings", "key", "outcome", "reason", "response", "started")
+
+    def __init__(self, request: web.BaseRequest, settings: Settings) -> None:
+        self._request = request
+        self._settings = settings
+        self.started = monotonic()
+        self.response: web.StreamResponse | None = None
+        # How the request will be counted, unless it gets further.
+        self.outcome = Outcome.ERROR
+        self.reason: Reason | None = Refusal.CALLER_LEFT
+        self.key = ""
+
+    def count_as(self, outcome: Outcome, reason: Reason | None = None) -> None:
+        self.outcome, self.reason = outcome, reason
+
+    async def call(self) -> Call:
+        request = self._request
+        target = request.raw_path
+        if not target.startswith("/"):  # an absolute URL must not choose the host
+            target = request.rel_url.raw_path_qs
+            if not target.startswith("/"):
+                raise Refused(Refusal.BAD_REQUEST)
+        content = request.content
+        body = content.read_nowait() if content.is_eof() else await self._upload()
+        self._check_size(len(body))
+        return Call(request.method, target, tuple(request.headers.items()), body)
+
+    async def send(self, reply: Reply, headers: Headers) -> None:
+        """A whole response."""
+        if len(reply.body) <= _ONE_WRITE:
+            self.response = web.Response(status=reply.status, headers=headers, body=reply.body)
+            return
+        await self.open(reply.status, (*headers, ("Content-Length", str(len(reply.body)))))
+        await self.write(reply.body)
+
+    async def open(self, status: int, headers: Headers) -> None:
+        self.response = web.StreamResponse(status=status, headers=headers)
+        try:
+            await self.response.prepare(self._request)
+        except ConnectionError:
+            raise Refused(Refusal.CALLER_LEFT) from None
+
+    async def write(self, data: bytes) -> None:
+        assert self.response is not None
+        try:
+            for start in range(0, len(data), _SLICE):
+                async with asyncio.timeout(self._settings.timeouts.client):
+                    await self.response.write(data[start : start + _SLICE])
+        except (ConnectionError, TimeoutError):
+            raise Refused(Refusal.CALLER_LEFT) from None
+
+    def cut(self) -> None:
+        """Closes without the last chunk, so that the caller sees the response fail."""
+        if transport := self._request.transport:
+            transport.close()  # sends what is buffered first, which a stalled reader would prevent
+            asyncio.get_running_loop().call_later(self._settings.timeouts.client, transport.abort)
+
+    def refuse(self, refused: Refused, dialect: Dialect) -> None:
+        self.count_as(Outcome.ERROR, refused.reason)
+        if self.response is None:
+            headers = {"Retry-After": "1"} if refused.status in (429, 503) else {}
+            self.response = web.Response(
+                status=refused.status,
+                headers=headers,
+                body=serialise(error_in(dialect, refused)),
+                content_type="application/json",
+            )
+            if not self._request.content.is_eof():
+                self.response.force_close()
+        elif refused.reason is Refusal.CALLER_LEFT and self._request.transport:
+            self._request.transport.abort()
+        else:
+            self.cut()
+
+    async def _upload(self) -> bytes:
+        request = self._request
+        self._check_size(request.content_length or 0)
+        if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
+            request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        chunks, size = [], 0
+        try:
+            async with asyncio.timeout(self._settings.timeouts.client):
+                while chunk := await request.content.readany():
+                    chunks.append(chunk)
+                    self._check_size(size := size + len(chunk))
+        except TimeoutError:
+            raise Refused(Refusal.SLOW_UPLOAD) from None
+        except ConnectionError:
+            raise Refused(Refusal.CALLER_LEFT) from None
+        except (web.RequestPayloadError, HttpProcessingError):
+            raise Refused(Refusal.BAD_REQUEST) from None
+        return b"".join(chunks)
+
+    def _check_size(self, size: int) -> None:
+        if size > (limit := self._settings.limits.body):
+            raise Refused(Refusal.BODY_TOO_LARGE, f"That is {limit} bytes.")
+
+
+def error_in(dialect: Dialect, refused: Refused) -> Json:
+    return dialect.error(refused.status, refused.reason, f"detproxy: {refused}")
+
+
+def reply_headers(reply: Reply, status: str, *more: tuple[str, str]) -> Headers:
+    """The engine's headers and ours. `Cache-Status` lists the cache nearest the engine first."""
+    ours = ("content-length", "cache-status", *(name.lower() for name, _ in more))
+    headers = [header for header in reply.headers if header[0].lower() not in ours]
+    if reply.streamed and not reply.header("x-accel-buffering"):
+        headers.append(("X-Accel-Buffering", "no"))  # for an nginx in front of us
+    nearer = [value for name, value in reply.headers if name.lower() == "cache-status"]
+    return (*headers, *more, ("Cache-Status", ", ".join([*nearer, status])))

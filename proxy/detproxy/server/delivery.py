@@ -1,0 +1,179 @@
+"""From a seat in a flight to the caller's response. Two generations are never spliced."""
+
+import asyncio
+import time
+from dataclasses import replace
+
+from detproxy.answers import cache_status
+from detproxy.answers.directives import Directive
+from detproxy.answers.pin import shared_headers
+from detproxy.dialects import forms
+from detproxy.dialects.answer import Reply
+from detproxy.pinning.flight import Again, NotPinned, Pinned, Seat
+from detproxy.pinning.plan import Plan
+from detproxy.reasons import Broken, Outcome, Refusal, Refused, Unpinned
+from detproxy.server.caller import Caller, error_in, reply_headers
+from detproxy.stores.tier import Held, MemoryTier
+
+# These callers may still need an error status, which a keep-alive would rule out.
+_NO_KEEP_ALIVE = frozenset({Directive.REQUIRE, Directive.STRICT})
+
+
+async def replay(caller: Caller, plan: Plan, held: Held, memory: MemoryTier) -> None:
+    reply = memory.reply(held, plan.dialect, plan.form)
+    if caller.response is None:
+        age = "Age", str(max(int(time.time() - held.pin.provenance.created), 0))
+        await caller.send(reply, reply_headers(reply, cache_status.hit(plan.key), age))
+    else:
+        await caller.write(reply.body)
+    caller.count_as(Outcome.HIT)
+
+
+class Delivery:
+    """A response may be open and still empty: keep-alives and heads commit it to no generation."""
+
+    def __init__(self, caller: Caller, seat: Seat, memory: MemoryTier, keep_alive: float) -> None:
+        self._caller = caller
+        self._seat = seat
+        self._plan = seat.plan
+        self._memory = memory
+        patient = not seat.plan.form.stream or seat.plan.directives & _NO_KEEP_ALIVE
+        self._keep_alive = None if patient else keep_alive
+        self._begun = False  # whether the caller has bytes of this generation
+
+    async def run(self) -> bool:
+        """Returns False if the caller must try again."""
+        try:
+            await self._follow()
+            match ending := self._seat.ending:
+                case Again():
+                    return False
+                case Pinned():
+                    await self._pinned(ending)
+                case NotPinned():
+                    await self._not_pinned(ending)
+                case Refused():
+                    raise ending
+        except Refused as refused:
+            await self._refuse(refused)
+        return True
+
+    async def _follow(self) -> None:
+        seat, caller = self._seat, self._caller
+        while not seat.head and not seat.ending:
+            try:
+                async with asyncio.timeout(self._keep_alive):
+                    await seat.changed.wait()
+            except TimeoutError:
+                framing = self._plan.dialect.framing
+                await self._open(Reply(200, (("Content-Type", framing.content_type),), b"", True))
+                await caller.write(framing.keep_alive)
+        if not seat.head:
+            return
+        if caller.response is not None and not seat.head.streamed:
+            raise Refused(Refusal.BROKEN_ANSWER)
+        await self._open(self._visible(seat.head))
+        while seat.backlog or not seat.ending:
+            seat.changed.clear()
+            if data := seat.take():
+                self._begun = True
+                await caller.write(data)
+            else:
+                await seat.changed.wait()
+
+    async def _pinned(self, ending: Pinned) -> None:
+        seat, plan, caller = self._seat, self._plan, self._caller
+        if ending.found:
+            return await replay(caller, plan, ending.held, self._memory)
+        stored = seat.leads and ending.reply is not None
+        if seat.head and ending.reply:
+            await caller.write(self._plain(ending.rest))
+        elif self._begun:
+            raise Refused(Refusal.SUPERSEDED)
+        else:
+            reply = self._memory.reply(ending.held, plan.dialect, plan.form)
+            if stored and ending.reply:
+                reply = replace(reply, headers=ending.reply.headers)
+            status = cache_status.stored if stored else cache_status.collapsed
+            await self._send(reply, status(plan.key))
+        return caller.count_as(Outcome.MISS if stored else Outcome.COLLAPSED)
+
+    async def _not_pinned(self, ending: NotPinned) -> None:
+        seat, plan, caller = self._seat, self._plan, self._caller
+        reply, reason = ending.reply, ending.reason
+        if reply is None or (seat.required and not 400 <= reply.status < 500):
+            raise Refused(Refusal.NOT_PINNED, f"It is {reason}: {reason.meaning}")
+        if seat.head:
+            if seat.head.streamed:
+                await caller.write(self._marked(self._plain(ending.rest), reason))
+        elif ending.cut and not (reply.streamed and plan.form.stream):
+            raise Refused(Refusal.BROKEN_ANSWER, reason.meaning)
+        else:
+            reply = self._shaped(self._visible(reply))
+            if caller.response is not None and not reply.streamed:
+                raise Refused(Refusal.BROKEN_ANSWER, _quoted(reply), _error_status(reply))
+            if reply.streamed:
+                start = forms.ending_of(plan.dialect, reply.body)
+                body = reply.body[:start] + self._marked(reply.body[start:], reason)
+                reply = replace(reply, body=body)
+            await self._send(reply, cache_status.unpinned(plan.key, reason))
+        if ending.cut:
+            caller.cut()
+        caller.count_as(Outcome.UNPINNED, reason)
+
+    def _shaped(self, reply: Reply) -> Reply:
+        """An unpinned reply in the caller's form, or as it came where that is the engine's way."""
+        dialect, form = self._plan.dialect, self._plan.form
+        if reply.status != 200:
+            return reply
+        try:
+            return forms.render(dialect, reply, form)
+        except Broken as broken:
+            if self._seat.leads:
+                return reply
+            if not isinstance(broken.error, dict):
+                raise Refused(Refusal.BROKEN_ANSWER, broken.reason.meaning) from None
+            return forms.error_reply(dialect, broken.error)
+
+    async def _refuse(self, refused: Refused) -> None:
+        """Ends an open stream with the dialect's error event."""
+        caller, dialect, head = self._caller, self._plan.dialect, self._seat.head
+        if caller.response is None or refused.reason is Refusal.CALLER_LEFT:
+            raise refused
+        if self._begun and head and not head.streamed:
+            raise refused
+        await caller.write(dialect.framing.frame(error_in(dialect, refused)))
+        caller.count_as(Outcome.ERROR, refused.reason)
+
+    async def _open(self, head: Reply) -> None:
+        if self._caller.response is not None:
+            return
+        seat, key = self._seat, self._plan.key
+        if seat.unpinned:
+            status = cache_status.unpinned(key, seat.unpinned)
+        else:
+            status = cache_status.live(key) if seat.leads else cache_status.collapsed(key)
+        await self._caller.open(head.status, reply_headers(head, status))
+
+    async def _send(self, reply: Reply, status: str) -> None:
+        if self._caller.response is None:
+            await self._caller.send(reply, reply_headers(reply, status))
+        else:
+            await self._caller.write(reply.body)
+
+    def _visible(self, reply: Reply) -> Reply:
+        return reply if self._seat.leads else replace(reply, headers=shared_headers(reply.headers))
+
+    def _plain(self, frames: bytes) -> bytes:
+        return frames if self._plan.form.extras else forms.plain_stream(self._plan.dialect, frames)
+
+    def _marked(self, ending: bytes, reason: Unpinned) -> bytes:
+        return self._plan.dialect.framing.mark(ending, f"unpinned; detail={reason}")
+
+
+def _quoted(reply: Reply) -> str:
+    return f"It gave {reply.status}: {reply.body[:1000].decode(errors='replace')}"
+
+
+def _error_status(reply: Reply) -> int | None:
+    return reply.status if reply.status >= 400 else None

@@ -1,0 +1,94 @@
+"""The main port: a request's way from classify to deliver."""
+
+from time import monotonic
+
+from aiohttp import web
+
+from detproxy import logs
+from detproxy.answers.directives import Directive
+from detproxy.config import Settings
+from detproxy.metrics import Metrics
+from detproxy.pinning.flights import Flights
+from detproxy.pinning.plan import Relay
+from detproxy.pinning.planner import Planner
+from detproxy.reasons import Bypass, Outcome, Refusal, Refused
+from detproxy.routing.transport import Call
+from detproxy.server.caller import Caller
+from detproxy.server.delivery import Delivery, replay
+from detproxy.server.relay import relay
+from detproxy.stores.pins import Pins
+
+_UNREMARKABLE = (Bypass.ROUTE, Refusal.CALLER_LEFT)
+_EXPLAINED = {
+    Outcome.BYPASS: "requests are relayed without a pin",
+    Outcome.UNPINNED: "answers go unpinned",
+    Outcome.ERROR: "requests are refused",
+}
+
+
+class Gateway:
+    def __init__(
+        self, planner: Planner, pins: Pins, flights: Flights, settings: Settings, metrics: Metrics
+    ) -> None:
+        self._planner = planner
+        self._pins = pins
+        self._flights = flights
+        self._settings = settings
+        self._metrics = metrics
+        self._explanations = logs.Throttle(seconds=600)
+        self.in_progress = 0
+        metrics.in_progress.set_function(lambda: self.in_progress)
+
+    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        caller, call = Caller(request, self._settings), None
+        self.in_progress += 1
+        try:
+            call = await caller.call()
+            if not await self._answer(caller, call, second_try=False):
+                await self._answer(caller, call, second_try=True)
+        except Exception as error:
+            if not isinstance(error, Refused):
+                logs.exception("a request failed")
+            refused = error if isinstance(error, Refused) else Refused(Refusal.INTERNAL)
+            caller.refuse(refused, self._planner.dialect(call or Call("POST", request.raw_path)))
+        finally:
+            self.in_progress -= 1
+            self._record(caller)
+        assert caller.response is not None
+        return caller.response
+
+    async def _answer(self, caller: Caller, call: Call, *, second_try: bool) -> bool:
+        """Returns False if the caller joined a flight whose ending was not for it."""
+        if self._planner.awaits_engine:
+            await self._planner.identify(call)
+        plan = self._planner.plan(call)
+        if isinstance(plan, Relay):
+            if caller.response is not None:  # the engine changed while this caller waited
+                raise Refused(Refusal.NO_REPLICA)
+            await relay(caller, call, plan, self._metrics)
+            return True
+
+        caller.key, memory = plan.key, self._pins.memory
+        if held := memory.fresh(plan.key) or await self._pins.find(plan.key):
+            await replay(caller, plan, held, memory)
+            return True
+        if Directive.ONLY_PINNED in plan.directives:
+            raise Refused(Refusal.NO_PIN)
+
+        with self._flights.seat(plan, call, second_try=second_try) as seat:
+            return await Delivery(caller, seat, memory, self._settings.timeouts.keep_alive).run()
+
+    def _record(self, caller: Caller) -> None:
+        outcome, reason, seconds = caller.outcome, caller.reason, monotonic() - caller.started
+        self._metrics.count_request(outcome, reason, seconds)
+        if reason and reason not in _UNREMARKABLE and self._explanations.allows(reason):
+            logs.warning(_EXPLAINED[outcome], reason=reason, why=reason.meaning)
+        if self._settings.access_log:
+            logs.info(
+                "request",
+                outcome=outcome,
+                reason=reason,
+                status=None if caller.response is None else caller.response.status,
+                key=caller.key or None,
+                duration=round(seconds, 6),
+            )

@@ -1,0 +1,42 @@
+"""Passing a request and its reply through, untouched and unbuffered."""
+
+from dataclasses import replace
+
+from detproxy import logs
+from detproxy.answers import cache_status
+from detproxy.dialects.answer import Reply
+from detproxy.metrics import Metrics
+from detproxy.pinning.plan import Relay
+from detproxy.reasons import Bypass, Outcome, Refusal, Refused
+from detproxy.routing.dispatch import Needs
+from detproxy.routing.transport import Call, TransportError
+from detproxy.server.caller import Caller, reply_headers
+
+_STREAMS = ("text/event-stream", "application/x-ndjson")
+
+
+async def relay(caller: Caller, call: Call, plan: Relay, metrics: Metrics) -> None:
+    needs = Needs(repeatable=plan.reason not in (Bypass.ROUTE, Bypass.STATEFUL))
+    async with plan.dispatcher.exchange(call, needs) as exchange:
+        response = exchange.response
+        if response.status < 400 and _updates_weights(call, plan):
+            backend = plan.dispatcher.backend.name
+            metrics.weight_updates.labels(backend).inc()
+            logs.warning("weights were updated: purge, or change revision", backend=backend)
+        head = Reply(response.status, response.headers)
+        head = replace(head, streamed=head.header("content-type").startswith(_STREAMS))
+        length = [header for header in head.headers if header[0].lower() == "content-length"]
+        status = cache_status.bypass(plan.reason)
+        await caller.open(head.status, reply_headers(head, status, *length))
+        try:
+            while chunk := await response.read():
+                await caller.write(chunk)
+        except TransportError:
+            raise Refused(Refusal.BROKEN_ANSWER) from None
+    caller.count_as(Outcome.BYPASS, plan.reason)
+
+
+def _updates_weights(call: Call, plan: Relay) -> bool:
+    engine = plan.dispatcher.backend.engine
+    writes = call.method in ("POST", "PUT", "PATCH", "DELETE")
+    return bool(engine and writes and call.path.startswith(engine.weight_updates))

@@ -1,0 +1,68 @@
+"""`memory://`: pins that last as long as the process."""
+
+import math
+import sys
+from time import monotonic
+
+from detproxy.lru import Lru
+from detproxy.stores.contract import Lease, Store, Usage
+
+
+class MemoryStore(Store):
+    name = "memory://"
+
+    def __init__(self, limit: int | None) -> None:
+        self._limit = limit or 0
+        self._records: Lru[str, tuple[bytes, float]] = Lru(limit or sys.maxsize)
+        self._leases: dict[str, tuple[Lease, float]] = {}
+        self._evictions = 0
+
+    async def open(self, *, create: bool = True) -> None:
+        pass
+
+    async def close(self) -> None:
+        self._records.clear()
+
+    async def get(self, key: str) -> bytes | None:
+        record, expires = self._records.get(key) or (None, 0)
+        return record if monotonic() < expires else None
+
+    async def lease(self, key: str, holder: str, seconds: float) -> bytes | Lease:
+        if (record := await self.get(key)) is not None:
+            return record
+        if not (lease := self._lease(key)).holder:
+            lease = Lease(holder, lease.failed)
+            self._leases[key] = lease, monotonic() + seconds
+        return lease
+
+    async def renew(self, key: str, holder: str, seconds: float) -> bool:
+        if (lease := self._lease(key)).holder == holder:
+            self._leases[key] = lease, monotonic() + seconds
+        return lease.holder == holder
+
+    async def release(self, key: str, holder: str, *, failed: bool = False) -> None:
+        if (lease := self._lease(key)).holder == holder:
+            self._leases[key] = Lease("", holder if failed else lease.failed), self._leases[key][1]
+
+    async def commit(self, key: str, holder: str, record: bytes, ttl: float | None) -> bytes | None:
+        if await self.get(key) is None and self._lease(key).holder == holder:
+            del self._leases[key]
+            expires = monotonic() + (ttl or math.inf)
+            self._evictions += self._records.put(key, (record, expires), len(record))
+        return await self.get(key)
+
+    async def discard(self, key: str, record: bytes) -> None:
+        if await self.get(key) == record:
+            self._records.remove(key)
+
+    async def usage(self) -> Usage:
+        now = monotonic()
+        self._leases = {key: held for key, held in self._leases.items() if now < held[1]}
+        return Usage(self._records.size, self._limit, self._evictions)
+
+    async def warnings(self) -> list[str]:
+        return ["memory:// loses every pin when the proxy stops"]
+
+    def _lease(self, key: str) -> Lease:
+        lease, expires = self._leases.get(key, (Lease(""), 0))
+        return lease if monotonic() < expires else Lease("")

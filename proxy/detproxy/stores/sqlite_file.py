@@ -1,0 +1,122 @@
+"""The SQLite file: its schema, and connections that keep its I/O off the event loop."""
+
+import asyncio
+import sqlite3
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import TypeVar
+
+from detproxy.stores.contract import NoSuchStore, StoreError
+
+T = TypeVar("T")
+
+SCHEMA_VERSION = 1
+_APPLICATION_ID = int.from_bytes(b"DPIN")
+
+# Times are Unix milliseconds. `record` comes last, so that no other column is read through it.
+_SCHEMA = (
+    """CREATE TABLE pins (
+        key TEXT NOT NULL UNIQUE, used INTEGER NOT NULL, expires INTEGER, record BLOB NOT NULL)""",
+    "CREATE INDEX pins_by_use ON pins (used)",
+    "CREATE INDEX pins_by_expiry ON pins (expires) WHERE expires IS NOT NULL",
+    """CREATE TABLE leases (
+        key TEXT PRIMARY KEY, holder TEXT NOT NULL, failed TEXT NOT NULL, expires INTEGER NOT NULL
+    ) WITHOUT ROWID""",
+    "CREATE TABLE totals (size INTEGER NOT NULL)",
+    "INSERT INTO totals VALUES (0)",
+    """CREATE TRIGGER pin_added AFTER INSERT ON pins
+        BEGIN UPDATE totals SET size = size + length(new.record); END""",
+    """CREATE TRIGGER pin_removed AFTER DELETE ON pins
+        BEGIN UPDATE totals SET size = size - length(old.record); END""",
+    f"PRAGMA application_id = {_APPLICATION_ID}",
+    f"PRAGMA user_version = {SCHEMA_VERSION}",
+)
+
+
+class Connection:
+    """One connection on a thread of its own. Calls run in the order in which they were made."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._thread = ThreadPoolExecutor(1, "sqlite")
+        self._db: sqlite3.Connection | None = None
+
+    async def run(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        return await asyncio.wrap_future(self._thread.submit(self._run, work))
+
+    async def write(self, work: Callable[[sqlite3.Connection], T], *, durable: bool = False) -> T:
+        """Runs one transaction. Each survives the process, and a durable one a power cut."""
+
+        def transaction(db: sqlite3.Connection) -> T:
+            db.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
+            with db:
+                db.execute("BEGIN IMMEDIATE")
+                return work(db)
+
+        return await self.run(transaction)
+
+    async def close(self) -> None:
+        await asyncio.wrap_future(self._thread.submit(self._close))
+        self._thread.shutdown()
+
+    def _run(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        try:
+            self._db = self._db or sqlite3.connect(self._path, isolation_level=None)
+            return work(self._db)
+        except sqlite3.Error as error:
+            raise StoreError(f"{self._path}: {error}") from None
+
+    def _close(self) -> None:
+        if self._db:
+            self._db.close()
+
+
+def prepare(path: Path, create: bool) -> None:
+    """Makes a store of a missing or empty file. Any other that is not ours is left untouched."""
+    try:
+        if not path.exists():
+            if not create:
+                raise NoSuchStore(f"{path} does not exist")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch(0o600)  # answers are stored in clear
+        with closing(sqlite3.connect(path, isolation_level=None)) as db:
+            if _is_blank(path, db):
+                if not create:
+                    raise NoSuchStore(f"{path} is empty, and no store")
+                _create(path, db)
+            _use_wal(db)
+    except OSError as error:
+        raise StoreError(f"cannot open {path}: {error.strerror}") from None
+    except sqlite3.Error as error:
+        raise StoreError(f"cannot use {path} as a store: {error}") from None
+
+
+def _is_blank(path: Path, db: sqlite3.Connection) -> bool:
+    owner, version, tables = db.execute(
+        """SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master)
+        FROM pragma_application_id, pragma_user_version"""
+    ).fetchone()
+    if owner != _APPLICATION_ID and (owner or tables):
+        raise StoreError(f"{path} is a database of another program")
+    if version > SCHEMA_VERSION:
+        raise StoreError(
+            f"{path} has the newer format {version}, and this release reads {SCHEMA_VERSION}"
+        )
+    return not tables
+
+
+def _create(path: Path, db: sqlite3.Connection) -> None:
+    with db:
+        db.execute("BEGIN IMMEDIATE")
+        if _is_blank(path, db):  # another process may have been first
+            for statement in _SCHEMA:
+                db.execute(statement)
+
+
+def _use_wal(db: sqlite3.Connection) -> None:
+    # SQLite does not wait for its lock here. A process that starts with us may hold it, and will
+    # make the same switch, which is the file's and not the connection's.
+    with suppress(sqlite3.OperationalError):
+        db.execute("PRAGMA journal_mode = WAL")

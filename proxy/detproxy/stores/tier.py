@@ -1,0 +1,66 @@
+"""The memory tier: committed pins, and the forms that have been made of them."""
+
+from dataclasses import dataclass, field
+from time import monotonic
+
+from detproxy.answers.pin import Pin
+from detproxy.dialects import forms
+from detproxy.dialects.answer import Form, Reply
+from detproxy.dialects.base import Dialect
+from detproxy.lru import Lru
+
+FRESH = 1.0  # seconds for which a pin is served on the word of one check
+_OVERHEAD = 3000  # bytes of Python objects around a pin's body
+
+
+@dataclass(slots=True)
+class Held:
+    pin: Pin
+    checked: float  # when its last check was sent: the answer can describe no earlier moment
+    replies: dict[Form, Reply] = field(default_factory=dict)
+
+
+class MemoryTier:
+    def __init__(self, limit: int) -> None:
+        self._held: Lru[str, Held] = Lru(limit)
+
+    @property
+    def size(self) -> int:
+        return self._held.size
+
+    def fresh(self, key: str) -> Held | None:
+        held = self._held.get(key)
+        return held if held and monotonic() - held.checked < FRESH else None
+
+    def note(self, key: str, pin: Pin | None, sent: float) -> Held | None:
+        """Takes in what the store said to a call sent at `sent`, and returns the best knowledge."""
+        held = self._held.get(key)
+        if held and held.checked > sent:  # overtaken by a later call
+            return held
+        if pin is None:
+            self._held.remove(key)
+            return None
+        if held and held.pin == pin:
+            held.checked = sent
+        else:
+            held = Held(pin, sent)
+            self._weigh(held)
+        return held
+
+    def keep(self, key: str) -> Held | None:
+        """Serves a pin for another while, since the store could not be asked."""
+        if held := self._held.get(key):
+            held.checked = monotonic()
+        return held
+
+    def reply(self, held: Held, dialect: Dialect, form: Form) -> Reply:
+        reply = held.replies.get(form)
+        if reply is None:
+            reply = held.replies[form] = forms.render(dialect, held.pin.reply, form)
+            if self._held.get(held.pin.key) is held:
+                self._weigh(held)
+        return reply
+
+    def _weigh(self, held: Held) -> None:
+        bodies = {id(r.body): len(r.body) for r in (held.pin.reply, *held.replies.values())}
+        self._held.put(held.pin.key, held, _OVERHEAD + sum(bodies.values()))

@@ -1,0 +1,95 @@
+import asyncio
+import logging
+import os
+from contextlib import AsyncExitStack
+
+import pytest
+import uvloop
+
+from detproxy.app import running
+from detproxy.config import Settings
+from tests.support.client import Client
+from tests.support.engine import ScriptedEngine
+from tests.support.process import ProxyProcess
+
+
+def pytest_asyncio_loop_factories(config, item):
+    return {"uvloop": uvloop.new_event_loop}
+
+
+def pytest_terminal_summary(terminalreporter):
+    if terminalreporter.stats.get("skipped"):
+        pytest.exit("a skipped test counts as a failure", returncode=1)
+
+
+@pytest.fixture(autouse=True)
+def private_state(tmp_path, monkeypatch):
+    """No test sees the user's settings or touches the user's pins."""
+    for name in [name for name in os.environ if name.startswith("DETPROXY_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+
+
+@pytest.fixture
+async def stack(caplog):
+    """Closes what a test started, then checks that no task is left and no error was logged."""
+    async with AsyncExitStack() as stack:
+        yield stack
+    if others := asyncio.all_tasks() - {asyncio.current_task()}:
+        _, left = await asyncio.wait(others, timeout=5)
+        assert not left
+    records = caplog.get_records("call") + caplog.records
+    assert not [record for record in records if record.levelno >= logging.ERROR]
+
+
+@pytest.fixture
+def start_engine(stack):
+    async def start(kind="vllm", **options):
+        engine = ScriptedEngine(kind, **options)
+        await engine.start()
+        stack.push_async_callback(engine.stop)
+        return engine
+
+    return start
+
+
+@pytest.fixture
+def start_proxy(stack):
+    """The real proxy in this process. Proxies of one test share its default SQLite file."""
+
+    async def start(*engines, **settings):
+        given = {
+            "upstream": [e.url for e in engines],
+            "listen": "127.0.0.1:0",
+            "admin": "127.0.0.1:0",
+        }
+        own = await stack.enter_async_context(AsyncExitStack())
+        proxy = await own.enter_async_context(running(Settings.model_validate(given | settings)))
+        client = Client(proxy.url, proxy.admin_url)
+        own.push_async_callback(client.close)
+        client.stop = own.aclose
+        return client
+
+    return start
+
+
+@pytest.fixture
+def spawn_proxy(stack):
+    """`detproxy serve` with these arguments, as a process that can be signalled."""
+
+    async def spawn(*arguments, env=None):
+        proxy = await ProxyProcess.start(*arguments, env=env)
+        stack.push_async_callback(proxy.close)
+        return proxy
+
+    return spawn
+
+
+@pytest.fixture
+async def engine(start_engine):
+    return await start_engine()
+
+
+@pytest.fixture
+async def proxy(engine, start_proxy):
+    return await start_proxy(engine)

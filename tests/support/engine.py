@@ -1,0 +1,147 @@
+"""A scripted engine on a real socket. Left alone, it never answers alike twice."""
+
+import asyncio
+import itertools
+import json
+from contextlib import suppress
+from functools import cached_property
+
+from aiohttp import web
+
+from tests.support.wire import pages, wire_for
+
+_PROBES = {"/info", "/version", "/props", "/v1/models", "/health"}
+_numbers = itertools.count(1)
+
+
+class EngineCall:
+    """One request that reached the engine. The test, or the engine's script, answers it."""
+
+    def __init__(self, request, raw):
+        self.number = next(_numbers)
+        self.method, self.target, self.path = request.method, request.raw_path, request.path
+        self.headers, self.raw = request.headers, raw
+        self.hung_up = asyncio.Event()  # the proxy closed the connection before the end
+        self.ended = asyncio.Event()
+        self.response = None
+        self._request = request
+        self._pieces = []
+
+    @cached_property
+    def body(self):
+        return json.loads(self.raw)
+
+    @cached_property
+    def wire(self):
+        return wire_for(self.path, self.body, self.number)
+
+    async def send(self, *pieces):
+        """Tokens, in the request's own dialect and form."""
+        for piece in pieces:
+            self._pieces.append(piece)
+            if self.wire.streams:
+                await self.write(self.wire.token(self._pieces))
+
+    async def finish(self, *pieces, reason="", headers=None):
+        await self.send(*pieces)
+        reason = self.wire.good_finish if reason == "" else reason
+        if self.wire.streams:
+            await self.write(self.wire.ending(self._pieces, reason))
+            self.end()
+        else:
+            headers = {"x-prompt-tokens": "3"} | (headers or {})
+            self.reply(200, self.wire.document(self._pieces, reason), headers)
+
+    def reply(self, status, body, headers=None):
+        """A whole reply: bytes as they are, anything else as JSON."""
+        data = body if isinstance(body, bytes) else json.dumps(body).encode()
+        headers = {"Content-Type": "application/json"} | (headers or {})
+        self.response = web.Response(status=status, body=data, headers=headers)
+        self.end()
+
+    async def open(self, status=200, headers=None):
+        headers = {"Content-Type": "text/event-stream"} | (headers or {})
+        self.response = web.StreamResponse(status=status, headers=headers)
+        await self.response.prepare(self._request)
+
+    async def write(self, data):
+        with suppress(ConnectionError):
+            if self.response is None:
+                await self.open()
+            await self.response.write(data)
+
+    def end(self):
+        self.ended.set()
+
+    def cut(self):
+        """Closes the connection with the reply unfinished, or not begun."""
+        self._request.transport.close()
+        self.response = web.Response() if self.response is None else self.response
+        self.end()
+
+
+async def never_alike(call):
+    await call.finish("Answer", " number", f" {call.number}.")
+
+
+class ScriptedEngine:
+    def __init__(self, kind="vllm", script=never_alike, **identity):
+        self.kind = kind
+        self.script = script
+        self.pages = pages(kind, **identity) | {"/health": {}}  # a number is a bare status
+        self.api_key = None
+        self.calls = []  # all but probes
+        self.running = self.most_running = 0
+        self.port = 0
+        self._held = asyncio.Queue()
+        self._runner = None
+
+    @property
+    def url(self):
+        return f"http://127.0.0.1:{self.port}"
+
+    def load(self, **identity):
+        """Serves other weights from now on."""
+        self.pages |= pages(self.kind, **identity)
+
+    def hold(self):
+        """From now on the test answers, taking each call from `next_call`."""
+        self.script = self._held.put
+        return self
+
+    async def next_call(self):
+        return await self._held.get()
+
+    async def start(self):
+        """On a free port at first, and on the same one after `stop`."""
+        server = web.Server(self._handle, handler_cancellation=True, auto_decompress=False)
+        self._runner = web.ServerRunner(server, shutdown_timeout=0.01)
+        await self._runner.setup()
+        await web.TCPSite(self._runner, "127.0.0.1", self.port, backlog=2048).start()
+        self.port = self._runner.addresses[0][1]
+
+    async def stop(self):
+        if runner := self._runner:
+            self._runner = None
+            await runner.cleanup()
+
+    async def _handle(self, request):
+        refused = self.api_key and request.headers.get("Authorization") != f"Bearer {self.api_key}"
+        if request.method == "GET" and request.path in _PROBES:
+            page = 401 if refused else self.pages.get(request.path, 404)
+            return web.Response(status=page) if isinstance(page, int) else web.json_response(page)
+        call = EngineCall(request, await request.content.read())
+        self.calls.append(call)
+        if refused:
+            return web.json_response({"error": "Unauthorized"}, status=401)
+        self.running += 1
+        self.most_running = max(self.most_running, self.running)
+        try:
+            await self.script(call)
+            await call.ended.wait()
+        except asyncio.CancelledError:
+            call.hung_up.set()
+            raise
+        finally:
+            self.running -= 1
+        return call.response
