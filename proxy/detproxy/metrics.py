@@ -1,5 +1,7 @@
 """Every metric, declared once. No label value comes from a caller."""
 
+from typing import NamedTuple
+
 import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
@@ -12,8 +14,16 @@ _SECONDS = (0.0005, 0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 
 _REASONS = {Outcome.BYPASS: Bypass, Outcome.UNPINNED: Unpinned, Outcome.ERROR: Refusal}
 
 
+class Declared(NamedTuple):
+    name: str
+    kind: str
+    meaning: str
+    labels: tuple[str, ...]
+
+
 class Metrics:
     def __init__(self) -> None:
+        self.declared: list[Declared] = []
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
         counter, gauge, histogram = self._counter, self._gauge, self._histogram
@@ -73,13 +83,19 @@ class Metrics:
             self._reasons.labels(outcome, reason).inc()
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
-        return Counter(f"detproxy_{name}_total", meaning, labels, registry=self.registry)
+        name = self._declare(f"{name}_total", "counter", meaning, labels)
+        return Counter(name, meaning, labels, registry=self.registry)
 
     def _gauge(self, name: str, meaning: str, *labels: str) -> Gauge:
-        return Gauge(f"detproxy_{name}", meaning, labels, registry=self.registry)
+        name = self._declare(name, "gauge", meaning, labels)
+        return Gauge(name, meaning, labels, registry=self.registry)
 
     def _histogram(
         self, name: str, meaning: str, buckets: tuple[float, ...], *labels: str
     ) -> Histogram:
-        name = f"detproxy_{name}"
+        name = self._declare(name, "histogram", meaning, labels)
         return Histogram(name, meaning, labels, registry=self.registry, buckets=buckets)
+
+    def _declare(self, name: str, kind: str, meaning: str, labels: tuple[str, ...]) -> str:
+        self.declared.append(Declared(f"detproxy_{name}", kind, meaning, labels))
+        return self.declared[-1].name

@@ -15,6 +15,7 @@ from detproxy.engines import ENGINES
 T = TypeVar("T")
 
 _SECONDS = {"ms": 0.001, "": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_LONGEST = 36500 * 86400
 _BYTE_SIZE = TypeAdapter(ByteSize)
 
 
@@ -55,13 +56,15 @@ def _duration(value: object) -> float:
     found = re.fullmatch(r"(\d*\.?\d+)\s*(ms|s|m|h|d|)", str(value).strip().lower())
     if not found:
         raise ValueError(f"{value!r} is no duration: write 250ms, 5s, 10m, 12h or 30d")
-    return float(found[1]) * _SECONDS[found[2]]
+    if (seconds := float(found[1]) * _SECONDS[found[2]]) > _LONGEST:
+        raise ValueError(f"{value!r} is longer than 36500d")
+    return seconds
 
 
 def _size(value: object) -> int:
     try:
         return int(_BYTE_SIZE.validate_python(str(value)))
-    except ValueError:
+    except (ValueError, OverflowError):
         raise ValueError(f"{value!r} is no size: write 512KiB, 64MiB or 10GiB") from None
 
 

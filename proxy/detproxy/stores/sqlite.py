@@ -9,6 +9,8 @@ from sqlite3 import Connection as Db
 from detproxy.stores.contract import Lease, Store, StoreError, Usage
 from detproxy.stores.sqlite_file import Connection, prepare
 
+_SHRINK_STEP = 2**22
+
 
 class SqliteStore(Store):
     def __init__(self, path: Path, limit: int | None) -> None:
@@ -112,11 +114,8 @@ class SqliteStore(Store):
         return used
 
 
-_SHRINK_STEP = 2**22
-
-
 def _now(plus: float = 0) -> int:
-    return int((time.time() + plus) * 1000)
+    return int((time.time() + plus) * 1_000_000)
 
 
 def _record(db: Db, key: str) -> bytes | None:

@@ -15,7 +15,7 @@ T = TypeVar("T")
 SCHEMA_VERSION = 1
 _APPLICATION_ID = int.from_bytes(b"DPIN")
 
-# Times are Unix milliseconds. `record` comes last, so that no other column is read through it.
+# Times are Unix microseconds. `record` comes last, so that no other column is read through it.
 _SCHEMA = (
     """CREATE TABLE pins (
         key TEXT NOT NULL UNIQUE, used INTEGER NOT NULL, expires INTEGER, record BLOB NOT NULL)""",

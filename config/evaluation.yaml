@@ -1,0 +1,12 @@
+# For an evaluation, where an error is better than an answer that may not repeat.
+
+upstream: http://127.0.0.1:8000
+revision: llama-3.1-8b-instruct-2026-01
+store: sqlite:///eval.pins
+
+# One user, so pins need not be kept apart by API key, and outlive a change of key.
+scope: shared
+
+# For callers that send no X-Determinism header: pin sampled requests too, and refuse to answer
+# with anything but the pin.
+determinism: pin, require

@@ -1,0 +1,18 @@
+# One proxy beside one engine:  detproxy serve --config config/single.yaml
+# docs/configuration.md has every setting.
+
+upstream: http://127.0.0.1:8000
+
+# vLLM and llama.cpp name no digest of their weights. Say which these are, and change the text
+# whenever they change. A new revision starts with no pins, and the old one keeps its own.
+revision: llama-3.1-8b-instruct-2026-01
+
+# The proxy's probes need the engine's API key, if it has one. Callers still send their own.
+# api_key_file: /run/secrets/engine-key
+
+# Three slashes for a relative path, four for an absolute one.
+store: sqlite:///pins.db
+limits:
+  store: 10GiB # beyond this, the least recently used pins are evicted
+
+access_log: true

@@ -1,0 +1,50 @@
+"""Rewrites each table of the docs that is made from the code. A test checks that they match."""
+
+import re
+from pathlib import Path
+
+from detproxy.metrics import Metrics
+from detproxy.reasons import Bypass, Refusal, Refused, Unpinned
+
+DOCS = Path(__file__).parents[1] / "docs"
+_PLACE = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+
+def table(head, rows):
+    lines = [head, ["---"] * len(head), *rows]
+    return "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
+
+
+def code(*names):
+    return ", ".join(f"`{name}`" for name in names)
+
+
+def metrics():
+    rows = [(code(m.name), m.kind, code(*m.labels), m.meaning) for m in Metrics().declared]
+    return table(("Metric", "Type", "Labels", "Meaning"), rows)
+
+
+def reasons(kind):
+    return table(("Reason", "Meaning"), [(code(reason), reason.meaning) for reason in kind])
+
+
+def refusals():
+    rows = [(code(reason), Refused(reason).status, reason.meaning) for reason in Refusal]
+    return table(("Reason", "Status", "Meaning"), rows)
+
+
+TABLES = {
+    "metrics": metrics,
+    "bypass": lambda: reasons(Bypass),
+    "unpinned": lambda: reasons(Unpinned),
+    "refusals": refusals,
+}
+
+
+def current(page):
+    return _PLACE.sub(lambda found: found[1] + TABLES[found[2]]() + found[3], page)
+
+
+if __name__ == "__main__":
+    for path in DOCS.glob("*.md"):
+        path.write_text(current(path.read_text()))

@@ -1,0 +1,69 @@
+"""`serve`, `check` and `demo`, as an operator runs them."""
+
+import re
+
+import pytest
+
+from detproxy import __version__
+from tests.support.process import FREE_PORTS, detproxy
+
+
+async def test_the_version_is_printed():
+    assert (await detproxy("--version")).stdout == f"detproxy {__version__}\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((), "upstream: name an engine"),
+        (("--upstream", "{url}", "--engine", "x"), "engine: 'x' is not one of auto"),
+        (("--upstream", "{url}", "--listen", "127.0.0.1:{port}"), "listen: cannot listen on"),
+        (("--upstream", "{url}", "--store", "sqlite:////dev/null/pins"), "/dev/null/pins"),
+        (("--config", "missing.yaml"), "cannot read missing.yaml"),
+    ],
+)
+async def test_a_start_that_cannot_work_says_why(engine, arguments, message):
+    filled = [argument.format(url=engine.url, port=engine.port) for argument in arguments]
+    done = await detproxy("serve", *FREE_PORTS, *filled)
+
+    assert done.returncode == 2
+    assert message in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+async def test_check_gives_an_identity_that_finds_the_same_pins(engine, start_proxy):
+    done = await detproxy("check", env={"DETPROXY_UPSTREAM": engine.url})
+
+    assert done.returncode == 0
+    assert f"{engine.url}: vllm, build 0.35.0" in done.stdout
+    assert "set revision" in done.stdout
+    first = await (await start_proxy(engine)).post()
+    await engine.stop()
+    revision = re.search(r"identity: (.*) \(probed\)", done.stdout)[1]
+    again = await (await start_proxy(engine, engine="vllm", revision=revision)).post()
+    assert (again.cache_status, again.text) == ("hit", first.text)
+
+
+async def test_check_fails_on_an_engine_that_is_down_unless_offline(engine):
+    await engine.stop()
+    done = await detproxy("check", "--upstream", engine.url)
+
+    assert done.returncode == 1
+    assert "connection refused" in done.stdout
+    assert (await detproxy("check", "--offline", "--upstream", engine.url)).returncode == 0
+
+
+async def test_the_demo_shows_many_answers_beside_one():
+    done = await detproxy("demo")
+
+    assert done.returncode == 0
+    assert "SIMULATED" in done.stdout
+    assert re.search(r"[1-4] of 4 directly, 0 through detproxy", done.stdout)
+
+
+async def test_the_demo_runs_on_a_given_engine(start_engine):
+    engine = await start_engine("tgi")
+    done = await detproxy("demo", "--upstream", engine.url)
+
+    assert "SIMULATED" not in done.stdout
+    assert "4 of 4 directly, 0 through detproxy" in done.stdout

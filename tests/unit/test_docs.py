@@ -1,0 +1,28 @@
+"""The manual against the code."""
+
+import re
+
+import pytest
+
+from detproxy.config.sources import names
+from scripts.docs_tables import DOCS, TABLES, current
+
+PAGES = sorted([DOCS.parent / "README.md", *DOCS.glob("*.md")])
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+def test_tables_match_the_code_and_links_lead_somewhere(page):
+    text = page.read_text()
+    assert text == current(text), "run `make docs`"
+    for target in re.findall(r"\]\((?!http|#)([^)#]+)", text):
+        assert (page.parent / target).exists(), target
+
+
+def test_every_table_stands_in_a_page():
+    manual = "".join(page.read_text() for page in PAGES)
+    assert set(re.findall(r"<!-- table: (\w+) -->", manual)) == set(TABLES)
+
+
+def test_the_reference_has_every_setting_and_no_other():
+    page = (DOCS / "configuration.md").read_text()
+    assert set(re.findall(r"^\| `([\w.]+)` \|", page, re.MULTILINE)) == set(names())

@@ -1,0 +1,110 @@
+from pathlib import Path
+
+import pytest
+
+from detproxy.answers.directives import Directive
+from detproxy.config import Address, SettingsError, load
+
+EXAMPLES = sorted((Path(__file__).parents[2] / "config").glob("*.yaml"))
+
+
+@pytest.fixture
+def from_yaml(tmp_path):
+    def read(text, flags=None, environ=None):
+        path = tmp_path / "detproxy.yaml"
+        path.write_bytes(text if isinstance(text, bytes) else text.encode())
+        return load(flags or {}, environ or {}, path)
+
+    return read
+
+
+def test_flags_beat_variables_which_beat_the_file(from_yaml):
+    settings = from_yaml(
+        "revision: file\nscope: shared\nengine: tgi\nlimits: {body: 1MiB, answer: 2MiB}",
+        flags={"revision": "flag"},
+        environ={
+            "DETPROXY_REVISION": "variable",
+            "DETPROXY_ENGINE": "vllm",
+            "DETPROXY_LIMITS_BODY": "3MiB",
+        },
+    )
+    assert (settings.revision, settings.engine, settings.scope) == ("flag", "vllm", "shared")
+    assert (settings.limits.body, settings.limits.answer) == (3 * 2**20, 2 * 2**20)
+
+
+def test_values_are_read_as_people_write_them(from_yaml):
+    settings = from_yaml(
+        "upstream: http://a:1/v1/, https://b/prefix/\nengine: VLLM\nrevision: 1.10\n"
+        "determinism: off\nttl: 1.5H\nlisten: '[::1]:80'\naccess_log: Yes\nadmin:\n"
+    )
+    assert settings.upstream == ("http://a:1", "https://b/prefix")
+    assert (settings.engine, settings.revision, settings.ttl) == ("vllm", "1.10", 5400)
+    assert settings.determinism == {Directive.OFF}
+    assert (settings.listen, settings.admin) == (Address("::1", 80), Address("127.0.0.1", 8401))
+    assert settings.access_log
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_is_read(from_yaml, encoding):
+    assert from_yaml("\r\nrevision: é\r\n\r\n".encode(encoding)).revision == "é"
+
+
+def test_a_key_file_may_have_a_mark_and_a_line_end(tmp_path):
+    (tmp_path / "key").write_bytes(b"\xef\xbb\xbfsk-1\r\n")
+    assert load({"api_key_file": tmp_path / "key"}, {}, None).probe_key() == "sk-1"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("engine: triton", "engine: 'triton' is not one of auto, "),
+        ("upstream: localhost:8000", "upstream.0: .* write http://HOST:PORT"),
+        ("upstreams: http://a", "upstreams: no such setting. Accepted here: .*upstream"),
+        ("limits: {bodi: 1}", "limits.bodi: no such setting. Accepted here: body, answer"),
+        ("limits: 5", "limits: expected a section with any of body"),
+        ("limits: {body: lots}", "limits.body: 'lots' is no size"),
+        ("ttl: soon", "ttl: 'soon' is no duration"),
+        ("ttl: 0s", "ttl: .*greater than 0"),
+        ("listen: 8400", "listen: .* write HOST:PORT"),
+        ("store: postgres://a", "store: write sqlite:///"),
+        ("scope: all", "scope: 'all' is not one of credentials, shared, header:NAME"),
+        ("determinism: off, pin", "determinism: 'off' conflicts"),
+        ("api_key_file: /no/such/file", "api_key_file: cannot read /no/such/file"),
+        ("scope: shared\nscope: shared", "line 2: scope is set twice"),
+        ("scope: [", "line 1: "),
+        ("- scope", "expected lines of the form"),
+    ],
+)
+def test_a_wrong_setting_is_named_with_what_is_accepted(from_yaml, text, message):
+    with pytest.raises(SettingsError, match=message):
+        from_yaml(text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "upstream: http://me:secret@a",
+        "store: ftp://:secret@a",
+        "api_key: 'secret",
+        "api_key: secreté",
+    ],
+)
+def test_an_error_quotes_no_secret(from_yaml, text):
+    with pytest.raises(SettingsError) as caught:
+        from_yaml(text)
+    assert "secret" not in str(caught.value).replace("quotes_no_secret", "")
+
+
+def test_a_misspelt_variable_is_refused():
+    with pytest.raises(SettingsError, match="Did you mean DETPROXY_UPSTREAM"):
+        load({}, {"DETPROXY_UPSTREAMS": "http://a"}, None)
+
+
+def test_the_variables_of_a_kubernetes_service_are_no_settings():
+    links = {"DETPROXY_PORT": "tcp://a:1", "DETPROXY_ADMIN_PORT": "1", "DETPROXY_SERVICE_HOST": "a"}
+    assert load({}, links, None) == load({}, {}, None)
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)
+def test_each_example_is_valid(example):
+    assert load({}, {}, example) != load({}, {}, None)

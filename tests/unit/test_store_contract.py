@@ -1,0 +1,120 @@
+"""What every store promises."""
+
+import asyncio
+
+import pytest
+
+from detproxy.stores import store_at
+from detproxy.stores.contract import Lease
+from tests.support.client import eventually
+
+KEY, OTHER = "a" * 64, "b" * 64
+LONG, BRIEF = 60, 0.05
+
+
+@pytest.fixture(params=["memory", "sqlite"])
+def url(request, tmp_path):
+    return {"memory": "memory://", "sqlite": f"sqlite:///{tmp_path}/pins.db"}[request.param]
+
+
+@pytest.fixture
+async def store(url):
+    store = store_at(url)
+    await store.open()
+    yield store
+    await store.close()
+
+
+async def pin(store, key, record, ttl=None):
+    assert await store.lease(key, "writer", LONG) == Lease("writer")
+    assert await store.commit(key, "writer", record, ttl) == record
+
+
+async def takes_over(store, holder):
+    async def taken():
+        return (await store.lease(KEY, holder, LONG)).holder == holder
+
+    await eventually(taken)
+
+
+async def test_a_committed_record_is_read_back_byte_for_byte(store):
+    record = bytes(range(256)) * 4000
+    assert await store.get(KEY) is None
+    await pin(store, KEY, record)
+    assert (await store.get(KEY), await store.get(OTHER)) == (record, None)
+
+
+async def test_one_of_many_gets_the_lease_and_only_its_record_stands(store):
+    holders = [f"holder-{number}" for number in range(20)]
+    leases = await asyncio.gather(*(store.lease(KEY, holder, LONG) for holder in holders))
+    (winner,) = {lease.holder for lease in leases}
+
+    standing = await asyncio.gather(*(store.commit(KEY, h, h.encode(), None) for h in holders))
+
+    assert set(standing) - {None} == {winner.encode()}
+    assert await store.get(KEY) == winner.encode()
+
+
+async def test_a_lease_is_not_given_where_a_record_stands(store):
+    await pin(store, KEY, b"first")
+    assert await store.lease(KEY, "late", LONG) == b"first"
+    assert await store.commit(KEY, "late", b"second", None) == b"first"
+
+
+async def test_lease_and_commit_can_be_repeated(store):
+    assert await store.lease(KEY, "writer", LONG) == Lease("writer")
+    await pin(store, KEY, b"first")
+    assert await store.commit(KEY, "writer", b"first", None) == b"first"
+
+
+async def test_nothing_is_stored_without_the_lease(store):
+    assert await store.commit(KEY, "nobody", b"record", None) is None
+    assert await store.get(KEY) is None
+
+
+async def test_a_paused_holder_cannot_disturb_its_successor(store):
+    await store.lease(KEY, "paused", BRIEF)
+    await takes_over(store, "successor")
+
+    assert not await store.renew(KEY, "paused", LONG)
+    await store.release(KEY, "paused", failed=True)
+    assert await store.commit(KEY, "paused", b"stale", None) is None
+    assert await store.lease(KEY, "third", LONG) == Lease("successor")
+    assert await store.commit(KEY, "successor", b"fresh", None) == b"fresh"
+
+
+async def test_a_renewal_sets_the_time_that_is_left(store):
+    await store.lease(KEY, "holder", LONG)
+    assert await store.renew(KEY, "holder", BRIEF)
+    await takes_over(store, "successor")
+
+
+@pytest.mark.parametrize("failed", [False, True])
+async def test_a_release_frees_the_lease_and_tells_of_a_failure(store, failed):
+    await store.lease(KEY, "first", LONG)
+    await store.release(KEY, "first", failed=failed)
+
+    expected = Lease("second", "first" if failed else "")
+    assert await store.lease(KEY, "second", LONG) == expected
+    assert await store.lease(KEY, "third", LONG) == expected
+
+
+async def test_only_the_record_that_was_seen_is_discarded(store):
+    await pin(store, KEY, b"sound")
+    await store.discard(KEY, b"damaged")
+    assert await store.get(KEY) == b"sound"
+
+    await store.discard(KEY, b"sound")
+    await pin(store, KEY, b"new")
+
+
+async def test_a_record_expires_and_can_be_replaced(store):
+    await pin(store, OTHER, b"for good")
+    await pin(store, KEY, b"brief", ttl=BRIEF)
+
+    async def gone():
+        return await store.get(KEY) is None
+
+    await eventually(gone)
+    await pin(store, KEY, b"new")
+    assert await store.get(OTHER) == b"for good"
