@@ -1,0 +1,44 @@
+"""Requests that a 135M model answers quickly and in a known shape."""
+
+from pathlib import Path
+
+
+def user(text):
+    return [{"role": "user", "content": text}]
+
+
+GREEDY = {"model": "smol.gguf", "temperature": 0}
+QUESTION = GREEDY | {"messages": user("Name three colours."), "max_tokens": 12}
+
+CITIES = ["Paris", "Tokyo"]
+CITY = {
+    "type": "object",
+    "properties": {"city": {"type": "string", "enum": CITIES}},
+    "required": ["city"],
+    "additionalProperties": False,
+}
+SCHEMA_QUESTION = GREEDY | {
+    "messages": user("What is the capital of France? Answer in JSON."),
+    "response_format": {"type": "json_schema", "json_schema": {"name": "city", "schema": CITY}},
+    "max_tokens": 48,
+}
+
+WITH_TOOLS = ("--jinja", "--chat-template-file", Path(__file__).with_name("tools.jinja"))
+WEATHER = {"name": "weather", "description": "The weather in a city.", "parameters": CITY}
+# Even when a call is required llama.cpp allows text before it, and without an example the model
+# never stops talking.
+EXAMPLE_CALL = {"name": "weather", "arguments": '{"city": "Tokyo"}'}
+EXAMPLE = [
+    *user("What is the weather in Tokyo?"),
+    {
+        "role": "assistant",
+        "tool_calls": [{"id": "1", "type": "function", "function": EXAMPLE_CALL}],
+    },
+    {"role": "tool", "tool_call_id": "1", "content": "Rain."},
+]
+TOOL_QUESTION = GREEDY | {
+    "messages": EXAMPLE + user("What is the weather in Paris?"),
+    "tools": [{"type": "function", "function": WEATHER}],
+    "tool_choice": "required",
+    "max_tokens": 64,
+}
