@@ -2,13 +2,19 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo test lint format lock clean
+.PHONY: demo test test-engine bench lint format lock clean
 
 demo: .venv/.run  ## Show one answer through the proxy beside many from a simulated engine
 	$(BIN)/detproxy demo
 
 test: .venv/.dev  ## Unit tests, and scenarios against the real proxy and a scripted engine
 	$(BIN)/pytest -q -n 3
+
+test-engine: .venv/.dev .tools/bin/llama-server .tools/smol.gguf  ## Real clients, real llama.cpp
+	$(BIN)/pytest -q tests/engine
+
+bench: .venv/.run .tools/bin/nginx .tools/bin/wrk  ## Hits a second, beside nginx and bare aiohttp
+	$(BIN)/python -m benchmarks.hits
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -40,3 +46,11 @@ $(BIN)/python:
 .venv/.%: requirements/%.txt | $(BIN)/python
 	$(BIN)/pip install -q --no-deps --no-compile -r $< -e .
 	@touch $@
+
+.tools/bin/%:
+	scripts/obtain $*
+
+.tools/smol.gguf: scripts/smollm2_to_gguf.py | .venv/.model
+	@mkdir -p $(@D)
+	$(BIN)/python $< $@.part
+	mv $@.part $@

@@ -1,0 +1,84 @@
+"""The servers under test. Each is a context manager that gives its loopback URL."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import NamedTemporaryFile, TemporaryDirectory
+from urllib.request import ProxyHandler, Request, build_opener
+
+from benchmarks.machine import Void, cores, on_core
+
+_http = build_opener(ProxyHandler({}))
+
+
+@contextmanager
+def origin() -> Iterator[str]:
+    port = _free_port()
+    with _serving(port, sys.executable, "-m", "benchmarks.origin", port) as url:
+        yield url
+
+
+@contextmanager
+def detproxy(upstream: str, *flags: str) -> Iterator[str]:
+    """`detproxy serve` on a new SQLite file, unless `flags` name another store."""
+    port = _free_port()
+    with TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "detproxy", "serve", "--upstream", upstream]
+        command += ["--engine", "openai", "--store", f"sqlite:///{folder}/pins.db"]
+        command += ["--listen", f"127.0.0.1:{port}", "--admin", "127.0.0.1:0", *flags]
+        with _serving(port, *command) as url:
+            yield url
+
+
+@contextmanager
+def nginx(upstream: str) -> Iterator[str]:
+    port = _free_port()
+    template = Path(__file__).with_name("nginx.conf").read_text()
+    with TemporaryDirectory() as folder:
+        config = Path(folder, "nginx.conf")
+        config.write_text(template.replace("@PORT@", str(port)).replace("@ORIGIN@", upstream))
+        with _serving(port, "nginx", "-p", folder, "-c", config, "-e", "stderr") as url:
+            yield url
+
+
+def fetch(url: str, body: bytes | None = None, headers: dict[str, str] | None = None) -> bytes:
+    with _http.open(Request(url, body, headers or {}), timeout=30) as response:
+        return response.read()
+
+
+def calls_to(origin_url: str) -> int:
+    return json.loads(fetch(f"{origin_url}/calls"))
+
+
+@contextmanager
+def _serving(port: int, *command: object) -> Iterator[str]:
+    env = {name: value for name, value in os.environ.items() if not name.startswith("DETPROXY_")}
+    with (
+        NamedTemporaryFile() as log,
+        subprocess.Popen(on_core(cores()[0], *command), env=env, stdout=log, stderr=log) as process,
+    ):
+        try:
+            deadline = time.monotonic() + 30
+            while not _listening(port):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    raise Void(f"a server did not start:\n{Path(log.name).read_text()}")
+                time.sleep(0.05)
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            process.kill()
+
+
+def _listening(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
