@@ -18,6 +18,7 @@ def parse_request(raw: bytes) -> Json | None:
 
     orjson cannot serve here: it drops repeated keys and rounds large integers, both silently.
     """
+    # A bound that needs no parsing, and so counts the punctuation inside strings too.
     if len(raw) > MAX_VALUES and sum(map(raw.count, b",[{")) > MAX_VALUES:
         return None
     try:

@@ -79,7 +79,9 @@ class OpenAI(Dialect):
 
     def _assemble_choice(self, parts: list[Json]) -> Json:
         summed = add_up([{name: part[name] for name in _SUMMED if name in part} for part in parts])
-        finish = next((p["finish_reason"] for p in parts if p.get("finish_reason")), None)
+        # Clients keep the last reason, but a bad one stands wherever it came.
+        reasons = [part["finish_reason"] for part in reversed(parts) if part.get("finish_reason")]
+        finish = min(reasons, key=lambda reason: reason in self.good_finishes, default=None)
         return overlay(parts) | summed | {"finish_reason": finish}
 
     @abstractmethod

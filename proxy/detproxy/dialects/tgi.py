@@ -50,6 +50,8 @@ class Generate(Dialect):
     def read(self, document: Any) -> Answer:
         answer = self._unlist(document)
         details = section(answer, "details")
+        if details and not details["tokens"]:
+            raise ValueError("without its tokens, a pin could never be streamed")
         choice = Choice(finish=details.get("finish_reason"), text=answer["generated_text"] or "")
         return Answer([choice], int(details.get("generated_tokens") or 0))
 
@@ -121,7 +123,7 @@ class TgiChat(TgiOpenAI, Chat):
 
 class TgiCompletions(TgiOpenAI, Completions):
     def converts(self, body: Json) -> bool:
-        return False  # a stream has no usage, and spells out special tokens
+        return False  # a stream spells out special tokens, and has other finish reasons
 
 
 GENERATE = Generate("tgi-generate", stream=False)
