@@ -1,0 +1,139 @@
+"""One pin serves both forms, and each caller gets only what it asked for."""
+
+import pytest
+
+from tests.support.wire import CHAT, CHAT_PATH, COMPLETION, GENERATE, sse
+
+USAGE = {"prompt_tokens": 3, "completion_tokens": 3, "total_tokens": 6}
+WITH_USAGE = {"stream_options": {"include_usage": True}}
+DETAILED = GENERATE | {"parameters": {"do_sample": False, "details": True}}
+TGI_ROUTES = [("/generate", "/generate_stream"), ("/", "/"), ("/invocations", "/invocations")]
+
+both_forms = pytest.mark.parametrize("stream", [False, True], ids=["unary", "streamed"])
+
+
+@pytest.fixture
+async def tgi(start_engine, start_proxy):
+    return await start_proxy(await start_engine("tgi"))
+
+
+@both_forms
+@pytest.mark.parametrize(
+    ("kind", "body", "path"),
+    [
+        ("vllm", CHAT, CHAT_PATH),
+        ("vllm", COMPLETION, "/v1/completions"),
+        ("tgi", CHAT, CHAT_PATH),
+        ("tgi", GENERATE, "/"),
+    ],
+)
+async def test_a_pin_serves_its_own_form_exactly_and_the_other_with_the_same_text(
+    start_engine, start_proxy, kind, body, path, stream
+):
+    proxy = await start_proxy(await start_engine(kind))
+
+    first = await proxy.post(body, path, stream=stream)
+    same = await proxy.post(body, path, stream=stream)
+    other = await proxy.post(body, path, stream=not stream)
+
+    assert same.cache_status == other.cache_status == "hit"
+    assert same.body == first.body
+    assert other.text == first.text
+    assert other.headers["Content-Type"] == ("application/json" if stream else "text/event-stream")
+
+
+@both_forms
+async def test_usage_reaches_those_who_ask_although_the_first_caller_did_not(proxy, stream):
+    await proxy.post(stream=stream)
+
+    asking, silent, unary = (
+        await proxy.stream(**WITH_USAGE),
+        await proxy.stream(),
+        await proxy.post(),
+    )
+
+    assert asking.events[-1]["usage"] == unary.json["usage"] == USAGE
+    assert asking.body.endswith(b"data: [DONE]\n\n")
+    assert silent.events == asking.events[:-1]
+
+
+async def test_a_live_stream_has_no_usage_chunk_unless_asked(proxy):
+    assert b"usage" not in (await proxy.stream()).body
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields"),
+    [
+        ("vllm", {"echo": True}),
+        ("vllm", {"prompt_logprobs": 0}),
+        ("vllm", {"stream_options": {"include_usage": True, "continuous_usage_stats": True}}),
+        ("tgi", {}),
+    ],
+)
+async def test_each_form_has_its_own_pin_where_converting_would_lose_something(
+    start_engine, start_proxy, kind, fields
+):
+    proxy = await start_proxy(await start_engine(kind))
+
+    unary, streamed, *again = [
+        await proxy.post(COMPLETION | fields, "/v1/completions", stream=stream)
+        for stream in (False, True) * 2
+    ]
+
+    assert unary.text != streamed.text
+    assert [result.body for result in again] == [unary.body, streamed.body]
+
+
+async def test_interleaved_choices_are_put_in_order(proxy, engine):
+    parts = [(1, "B", None), (0, "A", None), (1, "b", "stop"), (0, "a", "length")]
+
+    async def interleave(call):
+        for index, text, finish in parts:
+            choice = {"index": index, "text": text, "finish_reason": finish}
+            await call.write(sse({"choices": [choice]}))
+        await call.write(sse(b"[DONE]"))
+        call.end()
+
+    engine.script = interleave
+    body = COMPLETION | {"n": 2, "temperature": 1, "seed": 1}
+    await proxy.stream(body, "/v1/completions")
+
+    assert (await proxy.post(body, "/v1/completions")).json["choices"] == [
+        {"index": 0, "text": "Aa", "finish_reason": "length"},
+        {"index": 1, "text": "Bb", "finish_reason": "stop"},
+    ]
+
+
+@both_forms
+@pytest.mark.parametrize("paths", TGI_ROUTES, ids=lambda paths: paths[0])
+async def test_tgi_callers_get_what_the_engine_would_have_sent_them(
+    start_engine, start_proxy, paths, stream
+):
+    engine = await start_engine("tgi", script=lambda call: call.finish("Hel", "lo"))
+    proxy = await start_proxy(engine)
+
+    async def ask(body, stream, determinism=None):
+        result = await proxy.post(body, paths[stream], stream=stream, determinism=determinism)
+        return result.events if stream else result.json
+
+    assert await ask(GENERATE, stream) == await ask(GENERATE, stream, "off")
+    for body in (GENERATE, DETAILED):
+        for form in (False, True):
+            assert await ask(body, form, "only-pinned") == await ask(body, form, "off")
+
+
+async def test_tgis_root_shares_pins_with_invocations_and_not_with_generate(tgi):
+    root, invocations, generate = [
+        await tgi.post(GENERATE, path) for path in ("/", "/invocations", "/generate")
+    ]
+
+    assert root.text == invocations.text != generate.text
+
+
+async def test_asking_tgi_for_details_does_not_turn_sampling_off(start_engine, start_proxy):
+    engine = await start_engine("tgi")
+    proxy = await start_proxy(engine)
+
+    await proxy.post({"inputs": "Hi"}, "/generate", determinism="pin")
+
+    assert engine.calls[0].body["parameters"] == {"do_sample": True, "details": True}

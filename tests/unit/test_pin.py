@@ -1,0 +1,69 @@
+from dataclasses import replace
+
+import pytest
+import xxhash
+
+from detproxy.answers.key import KeyParts
+from detproxy.answers.pin import (
+    RECORD_FORMAT,
+    CorruptRecord,
+    NewerRecord,
+    Pin,
+    Provenance,
+    decode,
+    encode,
+)
+from detproxy.dialects.answer import Reply
+from tests.data import DATA
+
+PIN = Pin(
+    key="k" * 64,
+    parts=KeyParts("smol.gguf@1", "scope", "salt", "request"),
+    model="modèle",
+    family="openai-chat",
+    provenance=Provenance("llamacpp", "b1", "default", "shared", "http://e:80", 1.5e9, 0.25, 7),
+    reply=Reply(200, (("Content-Type", "text/event-stream"),), b"data: \xff\x00\n\n", True),
+)
+
+
+def sealed(data):
+    return b"DPIN" + xxhash.xxh3_64_digest(data) + data
+
+
+def test_a_record_of_format_1_is_read_for_ever():
+    assert decode(PIN.key, (DATA / "pin-format-1.bin").read_bytes()) == PIN
+
+
+def test_the_bytes_of_a_record_change_only_with_its_format():
+    assert encode(PIN) == (DATA / f"pin-format-{RECORD_FORMAT}.bin").read_bytes()
+
+
+def test_a_model_name_need_not_be_valid_unicode():
+    pin = replace(PIN, model="\ud800")
+
+    assert decode(pin.key, encode(pin)) == pin
+
+
+def test_a_record_that_is_cut_or_changed_at_any_byte_is_corrupt():
+    record = encode(PIN)
+
+    for at in range(len(record)):
+        for damaged in (record[:at], record[:at] + bytes([record[at] ^ 1]) + record[at + 1 :]):
+            with pytest.raises(CorruptRecord):
+                decode(PIN.key, damaged)
+
+
+@pytest.mark.parametrize("rest", [b"", b"\0\0\0\2{}", b"\0\0\0\2[]", b"\0\0\0\x09{"])
+def test_a_good_checksum_over_bad_metadata_is_corrupt(rest):
+    with pytest.raises(CorruptRecord, match="metadata"):
+        decode(PIN.key, sealed(b"\0\1" + rest))
+
+
+def test_a_record_under_another_key_is_corrupt():
+    with pytest.raises(CorruptRecord, match="another key"):
+        decode("other", encode(PIN))
+
+
+def test_a_newer_record_is_told_from_a_damaged_one():
+    with pytest.raises(NewerRecord):
+        decode(PIN.key, sealed((RECORD_FORMAT + 1).to_bytes(2) + b"any layout"))
