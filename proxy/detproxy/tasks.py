@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterable
 from typing import Any, Generic, TypeVar
+from weakref import WeakSet
 
 K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")
@@ -13,6 +14,8 @@ class Tasks:
 
     def __init__(self) -> None:
         self._running: set[asyncio.Task[Any]] = set()
+        # `Task.cancelling` cannot tell this: it also counts a timeout that the task will survive.
+        self._cancelled: WeakSet[asyncio.Task[Any]] = WeakSet()
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         task = asyncio.create_task(work)
@@ -20,12 +23,17 @@ class Tasks:
         task.add_done_callback(self._running.discard)
         return task
 
+    def cancel(self, task: asyncio.Task[Any]) -> None:
+        """At most once, since a second cancel would interrupt the task's clean-up."""
+        if task not in self._cancelled:
+            self._cancelled.add(task)
+            task.cancel()
+
     async def close(self) -> None:
         # A task may spawn another as it unwinds.
         while running := [task for task in self._running if not task.done()]:
             for task in running:
-                if not task.cancelling():  # a second cancel would interrupt its clean-up
-                    task.cancel()
+                self.cancel(task)
             await asyncio.wait(running)
 
 

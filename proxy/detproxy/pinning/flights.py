@@ -43,9 +43,9 @@ class Flights:
                 yield seat
         finally:
             flight.leave(seat)
-            if not (flight.seats or flight.ended or flight.outlives_callers or task.cancelling()):
+            if not (flight.seats or flight.ended or flight.outlives_callers):
                 flight.close()
-                task.cancel()
+                self._tasks.cancel(task)
 
     def _start(self, name: Hashable, leader: Seat) -> tuple[Flight, asyncio.Task[None]]:
         flight = Flight(on_closed=lambda: self._open.pop(name))

@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass, replace
 
 from detproxy import logs
+from detproxy.answers.directives import Directive
 from detproxy.answers.pin import Pin, Provenance, shared_headers
 from detproxy.config import Limits
 from detproxy.dialects import forms
@@ -52,7 +53,9 @@ class Generation:
                 ending = refusal
             except Exception:
                 logs.exception("a flight failed", key=self._plan.key)
-            failed = not isinstance(ending, Pinned) and not _about_the_caller(ending)
+            failed = not (
+                isinstance(ending, Pinned) or _about_the_caller(ending) or _unsent(ending)
+            )
         finally:
             self._flight.end(lambda seat: self._ending_for(seat, ending))
             await self._claim.release(failed=failed)
@@ -77,13 +80,17 @@ class Generation:
 
     async def _generate(self) -> Draft:
         plan, backend = self._plan, self._plan.dispatcher.backend
+        if Directive.STRICT in plan.directives:
+            raise Refused(Refusal.NO_REPLICA, "It is marked `strict`, and no replica is strict.")
         needs = Needs(lambda r: backend.serves(r, plan.model, plan.parts.identity), repeatable=True)
         started = time.monotonic()
         async with plan.dispatcher.exchange(generation_call(plan, self._call), needs) as exchange:
-            replica = exchange.replica
-            identity = replica.identity_of(plan.model)
+            replica, before = exchange.replica, exchange.description
+            identity = before.identity_of(plan.model) if before else None
             self._metrics.generations.labels(*replica.place).inc()
-            received = await receive(exchange.response, plan, self._flight, self._limits.answer)
+            received = await receive(
+                exchange.response, plan, self._flight, self._claim, self._limits.answer
+            )
         return Draft(received, replica, identity, time.monotonic() - started)
 
     def _judge(self, draft: Draft) -> Pin | Unpinned:
@@ -116,8 +123,9 @@ class Generation:
         return await self._claim.commit(pin)
 
     def _ending_for(self, seat: Seat, ending: Ending) -> Ending:
-        if isinstance(ending, Refused) and ending.reason is Refusal.NO_REPLICA:
-            return Again() if not seat.second_try else ending  # the model changed: a new key
+        if _unsent(ending):
+            # Another caller's needs may differ, and a model that changed gives a new key.
+            return ending if seat.second_try else Again()
         if seat.leads or seat.second_try or not _about_the_caller(ending):
             return ending
         # A 400 can be about a field that the key leaves out, and so about one body alone.
@@ -138,6 +146,10 @@ def generation_call(plan: Plan, call: Call) -> Call:
 
 def _status(ending: Ending) -> int | None:
     return ending.reply.status if isinstance(ending, NotPinned) and ending.reply else None
+
+
+def _unsent(ending: Ending) -> bool:
+    return isinstance(ending, Refused) and ending.reason is Refusal.NO_REPLICA
 
 
 def _about_the_caller(ending: Ending) -> bool:

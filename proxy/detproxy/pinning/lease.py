@@ -68,6 +68,7 @@ class Claim:
             self._renewal.cancel()
         if self._maybe_held:
             await self._pins.release(self._key, self._holder, failed=failed)
+            self._maybe_held = False
 
     async def _renew(self) -> None:
         while True:

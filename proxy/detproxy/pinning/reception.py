@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from detproxy.dialects.answer import Reply
 from detproxy.dialects.holdback import Holdback
 from detproxy.pinning.flight import Flight
+from detproxy.pinning.lease import Claim
 from detproxy.pinning.plan import Plan
 from detproxy.reasons import Unpinned
 from detproxy.routing.transport import Response, TransportError
@@ -20,7 +21,9 @@ class Received:
     kept: bool
 
 
-async def receive(response: Response, plan: Plan, flight: Flight, limit: int) -> Received:
+async def receive(
+    response: Response, plan: Plan, flight: Flight, claim: Claim, limit: int
+) -> Received:
     head = Reply(response.status, response.headers)
     encoded = head.header("content-encoding").lower() not in ("", "identity")
     is_document = head.header("content-type").partition(";")[0].strip() == "application/json"
@@ -44,6 +47,8 @@ async def receive(response: Response, plan: Plan, flight: Flight, limit: int) ->
                 kept = False
                 reason = Unpinned.ENCODED if encoded else Unpinned.TOO_LARGE
                 flight.pass_through(head, reason, plan.form.stream)
+                # Readers set the pace from here on, and no other flight should wait for them.
+                await claim.release(failed=True)
             if not holdback:
                 flight.send(b"".join(chunks))
             elif len(holdback.held) > max(limit, _ENDING_ROOM):

@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass
 
+from detproxy.engines.base import Description
 from detproxy.metrics import Metrics
 from detproxy.reasons import Refusal, Refused
 from detproxy.routing.backend import Backend
@@ -24,6 +25,7 @@ class Needs:
 @dataclass(frozen=True, slots=True)
 class Exchange:
     replica: Replica
+    description: Description | None  # from before the request: a probe may replace it meanwhile
     response: Response
 
 
@@ -42,6 +44,7 @@ class Dispatcher:
         failed: Replica | None = None
         while True:
             replica = self._choose(needs, failed)
+            description = replica.description
             replica.outstanding += 1
             try:
                 try:
@@ -54,7 +57,7 @@ class Dispatcher:
                     self._retries.inc()
                     continue
                 with closing(response):
-                    yield Exchange(replica, response)
+                    yield Exchange(replica, description, response)
                 return
             finally:
                 replica.outstanding -= 1

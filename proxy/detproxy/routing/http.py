@@ -8,6 +8,7 @@ import aiohttp
 from yarl import URL
 
 from detproxy.config import Timeouts
+from detproxy.dialects.answer import Headers
 from detproxy.routing.transport import Call, Response, Transport, TransportError, end_to_end
 
 # Below the five seconds after which vLLM and llama.cpp close an idle connection.
@@ -34,7 +35,7 @@ class HttpTransport(Transport):
                 reply = await self._session.request(
                     call.method,
                     URL(url + call.target, encoded=True),
-                    headers=(*headers, ("Via", "1.1 detproxy")),
+                    headers=_spelt_alike((*headers, ("Via", "1.1 detproxy"))),
                     data=BytesIO(call.body) if len(call.body) > _ONE_WRITE else call.body or None,
                     allow_redirects=False,
                 )
@@ -65,6 +66,12 @@ class _HttpResponse(Response):
 
     def close(self) -> None:
         self._reply.close()
+
+
+def _spelt_alike(headers: Headers) -> Headers:
+    """aiohttp keeps the repeats of a header only if their names have the same case."""
+    spellings: dict[str, str] = {}
+    return tuple([(spellings.setdefault(name.lower(), name), value) for name, value in headers])
 
 
 def _translated(error: Exception) -> TransportError:

@@ -28,6 +28,3 @@ class Replica:
     @property
     def url(self) -> str:
         return self.place.replica
-
-    def identity_of(self, model: str) -> str | None:
-        return self.description.identity_of(model) if self.description else None

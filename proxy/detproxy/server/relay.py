@@ -28,12 +28,13 @@ async def relay(caller: Caller, call: Call, plan: Relay, metrics: Metrics) -> No
         length = [header for header in head.headers if header[0].lower() == "content-length"]
         status = cache_status.bypass(plan.reason)
         await caller.open(head.status, reply_headers(head, status, *length))
+        # Already, since clients hang up at a stream's last event, before the engine has ended it.
+        caller.count_as(Outcome.BYPASS, plan.reason)
         try:
             while chunk := await response.read():
                 await caller.write(chunk)
         except TransportError:
             raise Refused(Refusal.BROKEN_ANSWER) from None
-    caller.count_as(Outcome.BYPASS, plan.reason)
 
 
 def _updates_weights(call: Call, plan: Relay) -> bool:
