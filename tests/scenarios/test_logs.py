@@ -1,0 +1,56 @@
+"""What the log of a real process says, and what it never does."""
+
+import json
+
+from tests.support.raw import exchange
+
+SECRET = "hunter2"
+PRIVATE = {
+    "path": f"/v1/chat/completions?key={SECRET}",
+    "headers": {"Authorization": f"Bearer {SECRET}", "X-Determinism-Salt": SECRET},
+    "messages": [{"role": "user", "content": SECRET}],
+    "model": SECRET,
+}
+
+
+async def whole_log(proxy):
+    proxy.process.terminate()
+    await proxy.exited()
+    return proxy.log
+
+
+async def test_no_prompt_answer_or_credential_is_logged(engine, spawn_proxy):
+    engine.script = lambda call: call.finish(SECRET)
+    env = {"DETPROXY_ACCESS_LOG": "true", "DETPROXY_API_KEY": SECRET}
+    proxy = await spawn_proxy("--upstream", engine.url, env=env)
+    first = await proxy.post(**PRIVATE)
+    await proxy.stream(**PRIVATE)
+    await proxy.post(**PRIVATE, determinism=SECRET)
+    for line, header in [(f"GET /{SECRET} x", "A: b"), ("GET /", f"Bad header: {SECRET}\0")]:
+        assert b" 400 " in await exchange(proxy.url, line.encode(), header.encode())
+    await engine.stop()
+    await proxy.post(**PRIVATE, temperature=1)
+    metrics = await proxy.admin("/metrics")
+
+    log = await whole_log(proxy)
+    assert SECRET not in json.dumps(log) + metrics.body.decode()
+    requests = [line for line in log if line["message"] == "request"]
+    assert [(line["outcome"], line["status"], line["key"]) for line in requests] == [
+        ("miss", 200, first.key),
+        ("hit", 200, first.key),
+        ("error", 400, None),
+        ("error", 502, None),
+    ]
+    assert all(line["duration"] > 0 for line in requests)
+
+
+async def test_a_newcomer_learns_once_why_requests_are_relayed(engine, spawn_proxy):
+    proxy = await spawn_proxy("--upstream", engine.url)
+    for _ in range(3):
+        await proxy.post(temperature=0.7)
+
+    log = await whole_log(proxy)
+    (line,) = [line for line in log if line.get("reason")]
+    assert (line["level"], line["reason"]) == ("warning", "sampled")
+    assert "temperature: 0" in line["why"]
+    assert any("set revision" in line["message"] for line in log)
