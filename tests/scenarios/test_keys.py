@@ -174,3 +174,11 @@ async def test_odd_values_survive_the_request_for_usage(proxy, engine):
     asked = CHAT | {"stream": True} | odd | {"stream_options": {"include_usage": True}}
     assert json.dumps(engine.calls[0].body) == json.dumps(asked)
     assert (again.cache_status, again.text) == ("hit", first.text)
+
+
+async def test_an_adapter_header_keeps_apart_the_route_that_reads_it(proxy):
+    adapter = {"X-Amzn-SageMaker-Adapter-Identifier": "a"}
+    ignored = await proxy.post(headers=adapter)
+    obeyed = await proxy.post(path="/invocations", headers=adapter)
+
+    assert obeyed.key != ignored.key

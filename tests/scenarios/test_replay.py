@@ -137,3 +137,16 @@ async def test_asking_tgi_for_details_does_not_turn_sampling_off(start_engine, s
     await proxy.post({"inputs": "Hi"}, "/generate", determinism="pin")
 
     assert engine.calls[0].body["parameters"] == {"do_sample": True, "details": True}
+
+
+async def test_a_page_can_read_a_pin_that_was_made_for_another(engine, proxy):
+    async def echoing(call):
+        await call.finish("Hi", headers={"Access-Control-Allow-Origin": call.headers["Origin"]})
+
+    engine.script = echoing
+    await proxy.post(headers={"Origin": "http://a"})
+    preflighted = await proxy.post(headers={"Origin": "http://b"})
+    unasked = await proxy.post(headers={"Origin": "http://c", "Content-Type": "text/plain"})
+
+    assert preflighted.headers.getall("Access-Control-Allow-Origin") == ["http://b"]
+    assert unasked.headers.getall("Access-Control-Allow-Origin") == ["http://a"]

@@ -121,7 +121,8 @@ class Planner:
         if decoding is Decoding.SAMPLED and Directive.PIN not in directives:
             return Bypass.SAMPLED
         canonical = canonical_body(engine, dialect, body, decoding)
-        headers = select(call.headers, engine.key_headers)
+        if headers := select(call.headers, engine.key_headers):
+            headers += ((":path", call.path),)  # an engine may read them on one route alone
         parts = KeyParts(
             identity,
             self._scope.of(call.headers),

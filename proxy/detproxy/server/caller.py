@@ -11,7 +11,7 @@ from detproxy.dialects.answer import Headers, Reply
 from detproxy.dialects.base import Dialect
 from detproxy.dialects.documents import Json, serialise
 from detproxy.reasons import Outcome, Reason, Refusal, Refused
-from detproxy.routing.transport import Call
+from detproxy.routing.transport import Call, end_to_end
 
 _ONE_WRITE = 2**16  # a larger body may have to wait for the caller, and so needs a time limit
 _SLICE = 2**18
@@ -50,13 +50,14 @@ class Caller:
     async def send(self, reply: Reply, headers: Headers) -> None:
         """A whole response."""
         if len(reply.body) <= _ONE_WRITE:
+            headers = self._for_origin(headers)
             self.response = web.Response(status=reply.status, headers=headers, body=reply.body)
             return
         await self.open(reply.status, (*headers, ("Content-Length", str(len(reply.body)))))
         await self.write(reply.body)
 
     async def open(self, status: int, headers: Headers) -> None:
-        self.response = web.StreamResponse(status=status, headers=headers)
+        self.response = web.StreamResponse(status=status, headers=self._for_origin(headers))
         try:
             await self.response.prepare(self._request)
         except ConnectionError:
@@ -93,6 +94,17 @@ class Caller:
             self._request.transport.abort()
         else:
             self.cut()
+
+    def _for_origin(self, headers: Headers) -> Headers:
+        """Lets a page read an answer that was made for another caller.
+
+        A browser posts JSON to another origin only after a preflight, which the engine allowed.
+        """
+        origin = self._request.headers.get("Origin")
+        if not (origin and self.key and self._request.content_type == "application/json"):
+            return headers
+        allowed = (("Access-Control-Allow-Origin", origin),)
+        return end_to_end(headers, "access-control-allow-origin") + allowed
 
     async def _upload(self) -> bytes:
         request = self._request

@@ -73,7 +73,7 @@ class Gateway:
             await replay(caller, plan, held, memory)
             return True
         if Directive.ONLY_PINNED in plan.directives:
-            raise Refused(Refusal.NO_PIN)
+            raise Refused(Refusal.NO_PIN if self._pins.up else Refusal.STORE_DOWN)
 
         with self._flights.seat(plan, call, second_try=second_try) as seat:
             return await Delivery(caller, seat, memory, self._settings.timeouts.keep_alive).run()

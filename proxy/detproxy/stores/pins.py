@@ -31,9 +31,9 @@ class Pins:
         self._metrics = metrics
         self._tasks = tasks
         self._checks: dict[str, asyncio.Task[Held | None]] = {}
-        self._up = True
+        self.up = True
         metrics.memory_bytes.set_function(lambda: self.memory.size)
-        metrics.store_up.set_function(lambda: self._up)
+        metrics.store_up.set_function(lambda: self.up)
 
     async def find(self, key: str) -> Held | None:
         """Asks the store, once for all who ask meanwhile."""
@@ -107,12 +107,12 @@ class Pins:
         except (StoreError, TimeoutError) as error:
             why = str(error) or f"no answer in {self._timeout:g} s"
             self._metrics.store_errors.labels(operation).inc()
-            if self._up:
+            if self.up:
                 logs.warning("the store failed", store=self._store.name, why=why)
-            self._up = False
+            self.up = False
             raise StoreError(why) from None
         self._metrics.store_durations.labels(operation).observe(monotonic() - started)
-        if not self._up:
+        if not self.up:
             logs.info("the store answers again", store=self._store.name)
-        self._up = True
+        self.up = True
         return result
