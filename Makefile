@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo test test-engine bench lint format lock clean
+.PHONY: demo test test-engine bench docs lint format lock clean
 
 demo: .venv/.run  ## Show one answer through the proxy beside many from a simulated engine
 	$(BIN)/detproxy demo
@@ -25,6 +25,9 @@ lint: .venv/.dev
 format: .venv/.dev
 	$(BIN)/ruff check --fix-only -q .
 	$(BIN)/ruff format -q .
+
+docs: .venv/.dev  ## Rewrite the tables that are made from the code
+	$(BIN)/python scripts/docs_tables.py
 
 LOCK := $(BIN)/uv pip compile -q --universal --python-version 3.11 --no-header --no-annotate
 

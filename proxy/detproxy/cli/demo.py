@@ -1,7 +1,6 @@
 """`detproxy demo`."""
 
 import logging
-import os.path
 import shutil
 import sys
 from collections import Counter
@@ -60,7 +59,7 @@ def demo(**flags: Any) -> None:
     )
     if not _split(direct):
         out.print("The engine was steady this time. It may not be under heavier load.")
-    command = "detproxy" if shutil.which("detproxy") else os.path.relpath(sys.argv[0])
+    command = "detproxy" if shutil.which("detproxy") else sys.argv[0]
     click.echo(_NEXT.format(command=command))
     sys.exit(1 if _split(proxied) else 0)
 
