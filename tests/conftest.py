@@ -11,6 +11,7 @@ from detproxy.config import Settings
 from tests.support.client import Client
 from tests.support.engine import ScriptedEngine
 from tests.support.process import ProxyProcess
+from tests.support.redis import RedisServer
 
 
 def pytest_asyncio_loop_factories(config, item):
@@ -83,6 +84,22 @@ def spawn_proxy(stack):
         return proxy
 
     return spawn
+
+
+@pytest.fixture
+def start_redis(stack, tmp_path):
+    async def start(*arguments, **options):
+        server = RedisServer(tmp_path, *arguments, **options)
+        stack.push_async_callback(server.kill)
+        await server.start()
+        return server
+
+    return start
+
+
+@pytest.fixture
+async def redis(start_redis):
+    return await start_redis()
 
 
 @pytest.fixture

@@ -13,8 +13,10 @@ from detproxy.pinning.flights import Flights
 from detproxy.pinning.planner import Planner
 from detproxy.routing.router import Router
 from detproxy.server.admin import admin_app
+from detproxy.server.drain import Drain
 from detproxy.server.gateway import Gateway
 from detproxy.server.ports import listening
+from detproxy.server.token import admin_token
 from detproxy.stores import store_at
 from detproxy.stores.pins import Pins
 from detproxy.tasks import Tasks
@@ -27,6 +29,8 @@ _HEADER_SIZE = 2**16  # aiohttp's 8 KiB is too little for some tokens
 @dataclass
 class Proxy:
     router: Router
+    drain: Drain
+    main: web.BaseRunner
     url: str = ""
     admin_url: str = ""
 
@@ -34,11 +38,20 @@ class Proxy:
         """Why the proxy should get no traffic. An outage after the start is no reason."""
         if not self.url:
             return "starting"
+        if self.drain.begun:
+            return "draining"
         for backend in self.router.backends:
             if not backend.identified:
-                problems = {replica.problem for replica in backend.replicas}
+                problems = {replica.problem for replica in backend.replicas} or {"no address"}
                 return f"the engine is not identified: {'; '.join(sorted(problems))}"
         return None
+
+    async def finish(self) -> None:
+        """Drains, then stops listening and waits for the requests that came meanwhile."""
+        await self.drain.run()
+        for site in self.main.sites:
+            await site.stop()
+        await self.drain.run()
 
 
 @asynccontextmanager
@@ -46,7 +59,7 @@ async def running(settings: Settings) -> AsyncIterator[Proxy]:
     """Raises `SettingsError` or `StoreError` if it cannot start."""
     async with AsyncExitStack() as stack:
         metrics, tasks = Metrics(), Tasks()
-        store = store_at(settings.store, settings.limits.store)
+        store = store_at(settings.store, settings.limits.store, settings.store_password)
         stack.push_async_callback(store.close)
         await store.open()
         router = Router(settings, metrics, tasks)
@@ -56,26 +69,31 @@ async def running(settings: Settings) -> AsyncIterator[Proxy]:
         pins = Pins(store, settings, metrics, tasks)
         flights = Flights(pins, settings.limits, metrics, tasks)
         gateway = Gateway(Planner(router, settings), pins, flights, settings, metrics)
-        proxy = Proxy(router)
+        drain = Drain(gateway, flights, settings.timeouts.drain)
+        proxy = Proxy(router, drain, _main_port(gateway))
 
-        admin = web.AppRunner(
-            admin_app(metrics, proxy.unready), access_log=None, shutdown_timeout=_LAST_WORDS
-        )
+        app = admin_app(admin_token(settings, create=True), metrics, proxy.unready, drain)
+        admin = web.AppRunner(app, access_log=None, shutdown_timeout=_LAST_WORDS)
         proxy.admin_url = await stack.enter_async_context(listening(admin, settings.admin, "admin"))
         tasks.spawn(pins.watch())
         await router.start()
-        server = web.Server(
-            gateway.handle,
-            handler_cancellation=True,
-            auto_decompress=False,
-            access_log=None,
-            keepalive_timeout=_IDLE_CALLER,
-            max_line_size=_HEADER_SIZE,
-            max_field_size=_HEADER_SIZE,
+        proxy.url = await stack.enter_async_context(
+            listening(proxy.main, settings.listen, "listen")
         )
-        main = web.ServerRunner(server, shutdown_timeout=_LAST_WORDS)
-        proxy.url = await stack.enter_async_context(listening(main, settings.listen, "listen"))
         logs.info(
             "serving", url=proxy.url, admin=proxy.admin_url, store=store.name, version=__version__
         )
         yield proxy
+
+
+def _main_port(gateway: Gateway) -> web.ServerRunner:
+    server = web.Server(
+        gateway.handle,
+        handler_cancellation=True,
+        auto_decompress=False,
+        access_log=None,
+        keepalive_timeout=_IDLE_CALLER,
+        max_line_size=_HEADER_SIZE,
+        max_field_size=_HEADER_SIZE,
+    )
+    return web.ServerRunner(server, shutdown_timeout=_LAST_WORDS)

@@ -19,6 +19,9 @@ class Lru(Generic[K, V]):
     def __len__(self) -> int:
         return len(self._entries)
 
+    def keys(self) -> list[K]:
+        return list(self._entries)
+
     def get(self, key: K) -> V | None:
         entry = self._entries.get(key)
         if entry is None:

@@ -1,14 +1,17 @@
 """Every metric, declared once. No label value comes from a caller."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.metrics import MetricWrapperBase
 
 from detproxy import __version__
 from detproxy.reasons import Bypass, Outcome, Reason, Refusal, Unpinned
 
 prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
+
+M = TypeVar("M", bound=MetricWrapperBase)
 
 _SECONDS = (0.0005, 0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900)
 _REASONS = {Outcome.BYPASS: Bypass, Outcome.UNPINNED: Unpinned, Outcome.ERROR: Refusal}
@@ -24,6 +27,7 @@ class Declared(NamedTuple):
 class Metrics:
     def __init__(self) -> None:
         self.declared: list[Declared] = []
+        self._by_replica: list[MetricWrapperBase] = []
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
         counter, gauge, histogram = self._counter, self._gauge, self._histogram
@@ -45,6 +49,24 @@ class Metrics:
         self.generations = counter("generations", "Generations for pinnable requests.", *replica)
         self.retries = counter("retries", "Requests that were sent a second time.", "backend")
         self.replica_up = gauge("replica_up", "1 if the replica passed its last probe.", *replica)
+        self.replica_outstanding = gauge("replica_outstanding", "Requests on it now.", *replica)
+        self.replica_busy = counter(
+            "replica_busy_seconds", "Time for which it had a request of this instance.", *replica
+        )
+        self.replica_ejected = gauge("replica_ejected", "1 while it is ejected.", *replica)
+        self.ejections = counter("ejections", "Ejections for failures in a row.", *replica)
+
+        self.strict_queue = gauge("strict_queue_depth", "Requests in the strict queue.", "backend")
+        self.strict_wait = histogram(
+            "strict_wait_seconds", "Time in the strict queue.", _SECONDS, "backend"
+        )
+        self.strict_spills = counter(
+            "strict_spills", "Misses that gave up on the strict pool for the shared one.", "backend"
+        )
+        self.strict_requeues = counter(
+            "strict_requeues", "Requests that a busy strict replica sent back.", "backend"
+        )
+
         self.identity_weak = gauge(
             "identity_weak",
             "1 if new weights could get old pins: the engine names no digest, and no `revision` "
@@ -62,7 +84,7 @@ class Metrics:
             "store_duration_seconds", "Time of calls to the store.", _SECONDS[:9], "operation"
         )
         self.store_errors = counter("store_errors", "Failed calls to the store.", "operation")
-        self.store_up = gauge("store_up", "1 if the last call to the store succeeded.")
+        self.store_up = gauge("store_up", "1 unless a call to the store has just failed.")
         self.store_bytes = gauge("store_bytes", "Bytes that the store holds.")
         self.store_limit = gauge("store_limit_bytes", "Where the store is full, or 0 for nowhere.")
         self.evictions = counter("evictions", "Pins that the store dropped to make room.")
@@ -82,20 +104,28 @@ class Metrics:
         if reason:
             self._reasons.labels(outcome, reason).inc()
 
+    def forget(self, replica: dict[str, str]) -> None:
+        """Drops the series of a replica that has left."""
+        for metric in self._by_replica:
+            metric.remove_by_labels(replica)
+
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
-        name = self._declare(f"{name}_total", "counter", meaning, labels)
-        return Counter(name, meaning, labels, registry=self.registry)
+        return self._declare(Counter, f"{name}_total", meaning, labels)
 
     def _gauge(self, name: str, meaning: str, *labels: str) -> Gauge:
-        name = self._declare(name, "gauge", meaning, labels)
-        return Gauge(name, meaning, labels, registry=self.registry)
+        return self._declare(Gauge, name, meaning, labels)
 
     def _histogram(
         self, name: str, meaning: str, buckets: tuple[float, ...], *labels: str
     ) -> Histogram:
-        name = self._declare(name, "histogram", meaning, labels)
-        return Histogram(name, meaning, labels, registry=self.registry, buckets=buckets)
+        return self._declare(Histogram, name, meaning, labels, buckets=buckets)
 
-    def _declare(self, name: str, kind: str, meaning: str, labels: tuple[str, ...]) -> str:
-        self.declared.append(Declared(f"detproxy_{name}", kind, meaning, labels))
-        return self.declared[-1].name
+    def _declare(
+        self, kind: type[M], name: str, meaning: str, labels: tuple[str, ...], **options: Any
+    ) -> M:
+        name = f"detproxy_{name}"
+        metric = kind(name, meaning, labels, registry=self.registry, **options)
+        self.declared.append(Declared(name, kind.__name__.lower(), meaning, labels))
+        if "replica" in labels:
+            self._by_replica.append(metric)
+        return metric

@@ -64,6 +64,10 @@ class Unpinned(Reason):
         "identity_changed",
         "After the generation, the replica did not confirm the model identity in the key.",
     )
+    BATCHED_PREFILL = (
+        "batched_prefill",
+        "This engine can shift prompt logprobs in a batch. Add a strict pool, or mark it `pin`.",
+    )
     STORE_UNAVAILABLE = "store_unavailable", "The store failed or did not answer in time."
     LEASE_LOST = "lease_lost", "The lease expired or was purged during the generation."
     CONTENDED = (
@@ -86,6 +90,8 @@ class Refusal(Reason):
     ENGINE_SILENT = "engine_silent", "The engine did not answer in time."
     BROKEN_ANSWER = "broken_answer", "The engine's answer broke and cannot be passed on."
     NO_REPLICA = "no_replica", "No replica has the identity in the key, or none is `strict`."
+    QUEUE_FULL = "queue_full", "The strict pool's queue is full, or `strict.timeout` has passed."
+    SHUTTING_DOWN = "shutting_down", "The proxy stopped before the answer was complete."
     STORE_DOWN = "store_down", "The request is marked `only-pinned` and the store cannot be read."
     SUPERSEDED = "superseded", "Another generation was pinned during this stream. Ask again."
     CALLER_LEFT = "caller_left", "The caller hung up, or stopped reading for `timeouts.client`."
@@ -98,6 +104,7 @@ _STATUS = {
     Refusal.SLOW_UPLOAD: 408,
     Refusal.NO_PIN: 412,
     Refusal.BODY_TOO_LARGE: 413,
+    Refusal.QUEUE_FULL: 429,
     Refusal.CALLER_LEFT: 499,
     Refusal.INTERNAL: 500,
     Refusal.UNREACHABLE: 502,

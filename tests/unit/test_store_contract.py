@@ -5,21 +5,17 @@ import asyncio
 import pytest
 
 from detproxy.stores import store_at
-from detproxy.stores.contract import Lease
+from detproxy.stores.contract import BATCH, Lease, Stored
 from tests.support.client import eventually
 
 KEY, OTHER = "a" * 64, "b" * 64
 LONG, BRIEF = 60, 0.05
 
 
-@pytest.fixture(params=["memory", "sqlite"])
-def url(request, tmp_path):
-    return {"memory": "memory://", "sqlite": f"sqlite:///{tmp_path}/pins.db"}[request.param]
-
-
-@pytest.fixture
-async def store(url):
-    store = store_at(url)
+@pytest.fixture(params=["memory", "sqlite", "redis"])
+async def store(request, tmp_path, start_redis):
+    urls = {"memory": "memory://", "sqlite": f"sqlite:///{tmp_path}/pins.db"}
+    store = store_at(urls.get(request.param) or (await start_redis()).url)
     await store.open()
     yield store
     await store.close()
@@ -118,3 +114,35 @@ async def test_a_record_expires_and_can_be_replaced(store):
     await eventually(gone)
     await pin(store, KEY, b"new")
     assert await store.get(OTHER) == b"for good"
+
+
+@pytest.mark.parametrize("keys", [[KEY], None], ids=["by key", "all"])
+async def test_a_running_flight_cannot_undo_a_purge(store, keys):
+    await store.lease(KEY, "flight", LONG)
+    await store.drop_leases(keys)
+
+    assert not await store.renew(KEY, "flight", LONG)
+    assert await store.commit(KEY, "flight", b"old", None) is None
+
+
+async def test_added_records_replace_none_and_keep_their_time(store):
+    await pin(store, KEY, b"first")
+    before = await store.add([Stored(KEY, b"second", None), Stored(OTHER, b"other", LONG)])
+
+    assert before == [b"first", None]
+    first, other = await store.fetch([KEY, "missing", OTHER])
+    assert (first, other.record) == (Stored(KEY, b"first", None), b"other")
+    assert 0 < other.ttl <= LONG
+
+
+async def test_a_scan_sees_every_record_while_they_are_removed(store):
+    records = [Stored(f"{number:064x}", b"%d" % number, None) for number in range(2 * BATCH + 1)]
+    await store.add(records)
+    await store.lease(KEY, "flight", LONG)
+    seen, removed = set(), 0
+    async for batch in store.scan():
+        seen.update(batch)
+        removed += await store.remove([stored.key for stored in batch])
+
+    assert (seen, removed) == (set(records), len(records))
+    assert not await store.fetch([stored.key for stored in records])

@@ -40,7 +40,7 @@ def check(offline: bool, **flags: Any) -> None:
 
 
 async def _check_store(settings: Settings) -> bool:
-    store = store_at(settings.store)
+    store = store_at(settings.store, password=settings.store_password)
     _say(f"store {store.name}")
     try:
         async with asyncio.timeout(_STORE_TIMEOUT):
@@ -73,6 +73,12 @@ async def _check_backends(settings: Settings) -> bool:
 def _report(backend: Backend) -> bool:
     _say(f"backend {backend.name}")
     faults = [_report_replica(backend, replica) for replica in backend.replicas]
+    for strict, named in ((False, backend.has_shared), (True, backend.has_strict)):
+        if named and not any(replica.strict == strict for replica in backend.replicas):
+            faults.append(
+                f"the name of the {'strict' if strict else 'shared'} pool does not resolve"
+            )
+            _say(f"  FAILED: {faults[-1]}")
     if not (backend.engine and backend.identified):
         _say("  FAILED: not identified, so every request would be relayed")
         return False
@@ -94,7 +100,7 @@ def _report_replica(backend: Backend, replica: Replica) -> str:
     facts = [replica.engine.name] if replica.engine and replica.up else []
     facts += [f"build {found.build}"] if found else []
     facts += [f"FAILED: {fault}"] if fault else []
-    _say(f"  {replica.place.pool} replica {replica.url}: {', '.join(facts)}")
+    _say(f"  {replica.place.pool} replica {replica.place.replica}: {', '.join(facts)}")
     return fault
 
 

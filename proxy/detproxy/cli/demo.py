@@ -17,13 +17,13 @@ from rich.text import Text
 from detproxy import logs
 from detproxy.answers.compare import common_length
 from detproxy.app import running
-from detproxy.cli.options import setting_flags, settings_from
+from detproxy.cli.options import private_ports, setting_flags, settings_from
 from detproxy.cli.terminal import console, printable, progress
 from detproxy.config import Settings
 from detproxy.demo.comparison import CALLERS, PROMPTS, REPEATS, Tally, tally
 from detproxy.demo.engine import simulated_engine
 from detproxy.divergence.asker import Asker
-from detproxy.routing.http import HttpTransport
+from detproxy.routing.transports import Transports
 
 _SHOWN = 110  # characters of each answer
 
@@ -41,8 +41,9 @@ def demo(**flags: Any) -> None:
     Without --upstream the engine is a simulated one. The pins go to a temporary file.
     """
     with TemporaryDirectory() as folder, logs.to_stderr(logging.ERROR):
-        private = {"listen": "127.0.0.1:0", "admin": "127.0.0.1:0"}
-        settings = settings_from(flags | private | {"store": f"sqlite:///{folder}/demo.pins"})
+        settings = settings_from(
+            flags | private_ports() | {"store": f"sqlite:///{folder}/demo.pins"}
+        )
         direct, proxied = uvloop.run(_compare(settings))
 
     table = Table("Straight to the engine", "Through detproxy", expand=True)
@@ -70,16 +71,18 @@ async def _compare(settings: Settings) -> tuple[Tally, Tally]:
             click.echo("The engine is SIMULATED: no model, but its rounding depends on batch size.")
             url = await stack.enter_async_context(simulated_engine())
             settings = settings.model_copy(update={"upstream": (url,), "engine": "openai"})
-        transport = HttpTransport(settings.timeouts)
-        stack.push_async_callback(transport.close)
-        asker = await Asker.of(transport, settings.upstream[0], settings)
+        transports = Transports(settings, settings.timeouts)
+        stack.push_async_callback(transports.aclose)
+        url = settings.upstream[0].removeprefix("dns+")
+        asker = await Asker.of(transports.to(url), url, settings)
         proxy = await stack.enter_async_context(running(settings))
         click.echo(
             f"Asking {printable(asker.model)} each of {len(PROMPTS)} greedy prompts {REPEATS} "
             f"times, {CALLERS} callers at once."
         )
         with progress("Asking", 2 * len(PROMPTS) * REPEATS) as done:
-            return await tally(asker, done), await tally(replace(asker, url=proxy.url), done)
+            proxied = replace(asker, transport=transports.to(proxy.url), url=proxy.url)
+            return await tally(asker, done), await tally(proxied, done)
 
 
 def _answers(answers: Counter[str]) -> Text:

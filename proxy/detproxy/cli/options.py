@@ -1,6 +1,7 @@
 """The flags that stand for settings."""
 
 import os
+import secrets
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,10 +16,12 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 # Values stay text, so that a flag, a variable and a line of YAML are checked by the same code.
 _FLAGS: dict[str, dict[str, Any]] = {
     "upstream": {"metavar": "URL", "multiple": True, "help": "An engine. Repeat for replicas."},
+    "strict": {"metavar": "URL", "multiple": True, "help": "A replica of the strict pool."},
+    "strict-mode": {"metavar": "MODE", "help": "solo (the default) or invariant."},
     "engine": {"metavar": "NAME", "help": f"auto (the default), {', '.join(ENGINES)}."},
     "revision": {"metavar": "TEXT", "help": "The model identity, in place of the probed one."},
     "api-key-file": {"metavar": "FILE", "help": "Holds the engine's API key, for probes."},
-    "store": {"metavar": "URL", "help": "sqlite:///PATH or memory://."},
+    "store": {"metavar": "URL", "help": "sqlite:///PATH, redis://HOST:PORT or memory://."},
     "ttl": {"metavar": "DURATION", "help": "How long a new pin lives. By default, for good."},
     "scope": {
         "metavar": "SCOPE",
@@ -27,9 +30,11 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "determinism": {"metavar": "LIST", "help": "X-Determinism for callers that send none."},
     "listen": {"metavar": "HOST:PORT", "help": "The main port. [127.0.0.1:8400]"},
     "admin": {"metavar": "HOST:PORT", "help": "Metrics and health. [127.0.0.1:8401]"},
+    "admin-token-file": {"metavar": "FILE", "help": "Holds the admin token, or gets a new one."},
     "access-log": {"is_flag": True, "default": None, "help": "Log a line for each request."},
     "config": {"metavar": "FILE", "envvar": "DETPROXY_CONFIG", "help": "A YAML file of settings."},
 }
+_SETTINGS = {"strict_mode": "strict.mode"}
 
 
 def setting_flags(*names: str) -> Callable[[Command], Command]:
@@ -44,12 +49,17 @@ def setting_flags(*names: str) -> Callable[[Command], Command]:
 
 
 def settings_from(flags: dict[str, Any]) -> Settings:
-    given = {name: value for name, value in flags.items() if value not in (None, ())}
+    given = {_SETTINGS.get(flag, flag): v for flag, v in flags.items() if v not in (None, ())}
     file = given.pop("config", None)
     return load(given, os.environ, Path(file) if file else None)
 
 
 def with_engine(settings: Settings) -> Settings:
-    if not settings.upstream:
+    if not all(backend.urls for backend in settings.all_backends):
         raise SettingsError("upstream: name an engine, as in --upstream http://127.0.0.1:8000")
     return settings
+
+
+def private_ports() -> dict[str, Any]:
+    """Flags for a proxy that serves one command, and leaves no token behind."""
+    return {"listen": "127.0.0.1:0", "admin": "127.0.0.1:0", "admin_token": secrets.token_hex()}

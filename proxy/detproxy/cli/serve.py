@@ -29,5 +29,10 @@ async def _serve(settings: Settings) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    async with running(settings):
+    async with running(settings) as proxy:
         await stop.wait()
+        stop.clear()
+        finishing = asyncio.create_task(proxy.finish())
+        finishing.add_done_callback(lambda _: stop.set())
+        await stop.wait()  # or a second signal
+        finishing.cancel()

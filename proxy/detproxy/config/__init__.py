@@ -1,7 +1,16 @@
 """Settings: what they are, and where they come from."""
 
-from detproxy.config.settings import BackendSettings, Limits, Settings, Timeouts
+from detproxy.config.settings import BackendSettings, Limits, Settings, Strict, Timeouts
 from detproxy.config.sources import SettingsError, load
 from detproxy.config.values import Address
 
-__all__ = ["Address", "BackendSettings", "Limits", "Settings", "SettingsError", "Timeouts", "load"]
+__all__ = [
+    "Address",
+    "BackendSettings",
+    "Limits",
+    "Settings",
+    "SettingsError",
+    "Strict",
+    "Timeouts",
+    "load",
+]

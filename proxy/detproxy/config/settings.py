@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, NonNegativeInt, model_validator
 
 from detproxy.config import values
 from detproxy.config.values import Address, Duration, Secret, Several, Size, read_secret
@@ -41,15 +41,39 @@ class Timeouts(Section):
     drain: Duration = 25
 
 
+class Strict(Section):
+    replicas: Several[values.Upstream] = ()
+    mode: values.StrictMode = "solo"
+    wait: values.Wait = 1
+    queue: NonNegativeInt = 256
+    timeout: Duration = 300
+
+    @model_validator(mode="before")
+    @classmethod
+    def _replicas_alone(cls, given: object) -> object:
+        return {"replicas": given} if isinstance(given, str | list | tuple) else given
+
+
 class BackendSettings(Section):
+    name: values.Identity = "default"
+    models: Several[str] = ()
     upstream: Several[values.Upstream] = ()
+    strict: Strict = Strict()
     engine: values.EngineName = "auto"
     revision: values.Identity | None = None
     api_key: Secret | None = Field(None, repr=False)
     api_key_file: SecretFile | None = None
 
+    @property
+    def urls(self) -> tuple[str, ...]:
+        return self.upstream + self.strict.replicas
+
     @model_validator(mode="after")
-    def _one_key(self) -> Self:
+    def _consistent(self) -> Self:
+        if set(self.upstream) & set(self.strict.replicas):
+            raise ValueError(
+                "strict: a replica cannot be in both pools. For one pool, use strict alone"
+            )
         if self.api_key and self.api_key_file:
             raise ValueError("api_key: set either this or api_key_file")
         return self
@@ -59,11 +83,15 @@ class BackendSettings(Section):
 
 
 class Settings(BackendSettings):
+    backends: tuple[BackendSettings, ...] = ()
     listen: values.Listen = Address("127.0.0.1", 8400)
     admin: values.Listen = Address("127.0.0.1", 8401)
+    admin_token: Secret | None = Field(None, repr=False)
+    admin_token_file: Path | None = None
     store: values.StoreUrl = Field(
         default_factory=lambda: f"sqlite:///{values.state_directory() / 'pins.db'}", repr=False
     )
+    store_password: Secret | None = Field(None, repr=False)
     ttl: Duration | None = None
     scope: values.ScopeRule = "credentials"
     determinism: values.Directives = frozenset()
@@ -71,3 +99,20 @@ class Settings(BackendSettings):
     access_log: bool = False
     limits: Limits = Limits()
     timeouts: Timeouts = Timeouts()
+
+    @property
+    def all_backends(self) -> tuple[BackendSettings, ...]:
+        return self.backends or (self,)
+
+    @model_validator(mode="after")
+    def _backends_are_distinct(self) -> Self:
+        if not self.backends:
+            return self
+        if outside := self.model_fields_set & BackendSettings.model_fields.keys():
+            raise ValueError(f"{min(outside)}: with backends, set this in each of them")
+        names = [name for b in self.backends for name in dict.fromkeys((b.name, *b.models))]
+        if twice := {name for name in names if names.count(name) > 1}:
+            raise ValueError(
+                f"backends: give each a name and models of its own, unlike {min(twice)!r}"
+            )
+        return self

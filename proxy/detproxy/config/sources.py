@@ -23,8 +23,9 @@ class SettingsError(Exception):
 
 
 def load(flags: Mapping[str, object], environ: Mapping[str, str], file: Path | None) -> Settings:
-    given = _read(file) if file else {}
-    for name, value in [*_from_variables(environ), *flags.items()]:
+    given: dict[str, Any] = {}
+    in_file = _read(file) if file else {}
+    for name, value in [*in_file.items(), *_from_variables(environ), *flags.items()]:
         _assign(given, name, value)
     try:
         return Settings.model_validate(given)
@@ -75,7 +76,7 @@ def _read(file: Path) -> dict[str, Any]:
 
 
 def _from_variables(environ: Mapping[str, str]) -> Iterator[tuple[str, str]]:
-    known = {variable(name).removeprefix(PREFIX): name for name in names()}
+    known = {variable(name).removeprefix(PREFIX): name for name in (*names(), "strict")}
     for found, value in environ.items():
         word = found.removeprefix(PREFIX)
         if word == found or not value or _SERVICE_LINK.search(found):
@@ -87,6 +88,8 @@ def _from_variables(environ: Mapping[str, str]) -> Iterator[tuple[str, str]]:
 
 
 def _assign(given: dict[str, Any], name: str, value: object) -> None:
+    if name == "strict" and not isinstance(value, dict):
+        name = "strict.replicas"
     section, dot, leaf = name.partition(".")
     if not dot:
         given[name] = value

@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, PlainVali
 from yarl import URL
 
 from detproxy.answers.directives import Directive, parse_directives
+from detproxy.config.redis_url import parse_redis_url
 from detproxy.engines import ENGINES
 
 T = TypeVar("T")
@@ -52,7 +53,7 @@ def _secret(value: object) -> str:
     return text
 
 
-def _duration(value: object) -> float:
+def duration(value: object) -> float:
     found = re.fullmatch(r"(\d*\.?\d+)\s*(ms|s|m|h|d|)", str(value).strip().lower())
     if not found:
         raise ValueError(f"{value!r} is no duration: write 250ms, 5s, 10m, 12h or 30d")
@@ -76,22 +77,26 @@ def _address(value: object) -> Address:
 
 
 def _upstream(value: str) -> str:
-    accepted = "write http://HOST:PORT or https://HOST:PORT"
+    accepted = "write http://HOST:PORT or https://HOST:PORT, after dns+ for every address of HOST"
     try:
         url = URL(value.strip())
     except ValueError:
         raise ValueError(f"not a URL: {accepted}") from None
     if "@" in value or url.query_string or url.fragment:
         raise ValueError("a URL takes no credentials or query: callers send their own")
-    if url.scheme not in ("http", "https") or not url.host:
+    if url.scheme.removeprefix("dns+") not in ("http", "https") or not url.host:
         raise ValueError(f"{value!r} is no engine address: {accepted}")
     # Callers send the whole path, so the `/v1` of an OpenAI base URL would come twice.
     return str(url).rstrip("/").removesuffix("/v1")
 
 
 def _store(value: str) -> str:
-    if not re.fullmatch(r"sqlite:///.+|memory://", value := value.strip()):
-        raise ValueError("write sqlite:///relative/path, sqlite:////absolute/path or memory://")
+    if (value := value.strip()).startswith("redis"):
+        parse_redis_url(value)
+    elif not re.fullmatch(r"sqlite:///.+|memory://", value):
+        raise ValueError(
+            "write sqlite:///relative/path, sqlite:////absolute/path, redis://HOST:PORT or memory://"
+        )
     return value
 
 
@@ -117,8 +122,8 @@ def _listed(value: object) -> Iterable[Any]:
     return str(value).replace(",", " ").split()
 
 
-Wait = Annotated[float, BeforeValidator(_duration)]
-Duration = Annotated[float, Field(gt=0), BeforeValidator(_duration)]
+Wait = Annotated[float, BeforeValidator(duration)]
+Duration = Annotated[float, Field(gt=0), BeforeValidator(duration)]
 Size = Annotated[int, Field(gt=0), BeforeValidator(_size)]
 Listen = Annotated[Address, PlainValidator(_address)]
 Secret = Annotated[str, PlainValidator(_secret)]
@@ -127,5 +132,6 @@ StoreUrl = Annotated[str, AfterValidator(_store)]
 ScopeRule = Annotated[str, AfterValidator(_scope)]
 Identity = Annotated[str, AfterValidator(_identity)]
 EngineName = Annotated[str, PlainValidator(lambda value: one_of(value, ["auto", *ENGINES]))]
+StrictMode = Annotated[str, PlainValidator(lambda value: one_of(value, ["solo", "invariant"]))]
 Directives = Annotated[frozenset[Directive], PlainValidator(_directives)]
 Several = Annotated[tuple[T, ...], BeforeValidator(_listed)]

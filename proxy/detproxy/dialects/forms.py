@@ -43,6 +43,21 @@ def error_reply(dialect: Dialect, event: Json) -> Reply:
     return Reply(dialect.error_status(event), (("Content-Type", _JSON),), serialise(event))
 
 
+def first_payload(dialect: Dialect, data: bytes) -> bytes:
+    """Of the first whole frame that is no comment, or nothing."""
+    framing = dialect.framing
+    return next(filter(None, map(framing.payload, framing.split(data[: framing.whole(data)]))), b"")
+
+
+def is_overload(dialect: Dialect, payload: bytes) -> bool:
+    try:
+        with _shape_checked():
+            _unless_error(parse_answer(payload))
+    except Broken as broken:
+        return isinstance(broken.error, dict) and dialect.error_status(broken.error) == 429
+    return False
+
+
 def plain_stream(dialect: Dialect, data: bytes) -> bytes:
     """Frames without the extras, which come only with or after the ending."""
     start = ending_of(dialect, data)

@@ -35,7 +35,7 @@ class Asker:
     @classmethod
     async def of(cls, transport: Transport, url: str, settings: BackendSettings) -> Self:
         key = settings.probe_key()
-        found = await Surveyor(transport, ENGINES.get(settings.engine), key).survey(url)
+        found = await Surveyor(ENGINES.get(settings.engine), key).survey(transport)
         if not (found.up and found.engine and found.description):
             raise EngineError(f"{url}: {found.problem}")
         model, path = next(iter(found.description.models), ""), next(iter(found.engine.routes))
@@ -52,7 +52,7 @@ class Asker:
         headers = (("Content-Type", "application/json"), *bearer(self.api_key))
         call = Call("POST", self.path, headers, serialise(question))
         try:
-            with closing(await self.transport.send(self.url, call)) as response:
+            with closing(await self.transport.send(call)) as response:
                 body = await response.read_all(_REPLY_LIMIT)
             streamed = self.dialect.form(question).stream
             return forms.read(self.dialect, Reply(response.status, (), body, streamed))

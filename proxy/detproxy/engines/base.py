@@ -67,6 +67,10 @@ class Engine(ABC):
             return Bypass.STATEFUL
         return dialect.obstacle(body)
 
+    def garbles_in_batches(self, dialect: Dialect, body: Json) -> bool:
+        """Whether a batch can make this request's answer wrong in a way that looks right."""
+        return False
+
     def dialect(self, path: str, body: Json) -> Dialect | None:
         candidates = self.routes.get(path, ())
         if len(candidates) == 1:

@@ -46,6 +46,10 @@ class Tgi(Engine):
             return Bypass.REMOTE_MEDIA
         return super().obstacle(dialect, body)
 
+    def garbles_in_batches(self, dialect: Dialect, body: Json) -> bool:
+        # Padding shifts the prefill logprobs of all but the longest prompt by one place.
+        return bool(dialect.parameters and dialect.options(body).get("decoder_input_details"))
+
     def _asks_for_greedy(self, dialect: Dialect, body: Json) -> bool:
         if not dialect.parameters:
             return is_zero(body.get("temperature"))

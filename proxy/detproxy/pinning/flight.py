@@ -98,6 +98,9 @@ class Flight:
             self._on_closed = None
             self._sent.clear()
 
+    def outlive_callers(self) -> None:
+        self.outlives_callers = True
+
     def give_up_pin(self, reason: Unpinned) -> None:
         """The generation goes on for callers who take an unpinned answer."""
         self.unpinned = self.unpinned or reason

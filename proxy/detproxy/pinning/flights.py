@@ -9,7 +9,7 @@ from detproxy.config import Limits
 from detproxy.metrics import Metrics
 from detproxy.pinning.flight import Flight, Seat
 from detproxy.pinning.generation import Generation
-from detproxy.pinning.lease import Claim
+from detproxy.pinning.lease import Claim, Holders
 from detproxy.pinning.plan import Plan
 from detproxy.routing.transport import Call
 from detproxy.stores.pins import Pins
@@ -22,7 +22,10 @@ class Flights:
         self._limits = limits
         self._metrics = metrics
         self._tasks = tasks
+        self._holders = Holders()
         self._open: dict[Hashable, tuple[Flight, asyncio.Task[None]]] = {}
+        self.running: set[asyncio.Task[None]] = set()
+        metrics.flights.set_function(lambda: len(self.running))
 
     @contextmanager
     def seat(self, plan: Plan, call: Call, *, second_try: bool) -> Iterator[Seat]:
@@ -30,7 +33,7 @@ class Flights:
 
         A second try joins only callers with the very same request, so any ending is its own.
         """
-        name: Hashable = plan.key
+        name: Hashable = plan.key, plan.unpinned
         if second_try:
             name = plan.key, plan.directives, select(call.headers, CREDENTIAL_HEADERS), call.body
         seat = Seat(plan, call, leads=name not in self._open, second_try=second_try)
@@ -47,11 +50,19 @@ class Flights:
                 flight.close()
                 self._tasks.cancel(task)
 
+    async def stop(self) -> None:
+        """Ends every flight with an error for its callers, and releases its lease."""
+        await asyncio.sleep(0)  # a task that has not begun would be cancelled without its clean-up
+        if running := list(self.running):
+            for task in running:
+                self._tasks.cancel(task)
+            await asyncio.wait(running)
+
     def _start(self, name: Hashable, leader: Seat) -> tuple[Flight, asyncio.Task[None]]:
         flight = Flight(on_closed=lambda: self._open.pop(name))
-        claim = Claim(self._pins, leader.plan.key, self._tasks)
-        generation = Generation(flight, leader, claim, self._limits, self._metrics)
+        claim = Claim(self._pins, leader.plan.key, self._holders, self._tasks)
+        generation = Generation(flight, leader, claim, self._limits)
         task = self._tasks.spawn(generation.run())
-        self._metrics.flights.inc()
-        task.add_done_callback(lambda _: self._metrics.flights.dec())
+        self.running.add(task)
+        task.add_done_callback(self.running.discard)
         return flight, task

@@ -9,14 +9,13 @@ from detproxy.answers.pin import Pin, Provenance, shared_headers
 from detproxy.config import Limits
 from detproxy.dialects import forms
 from detproxy.dialects.documents import parse_request, serialise
-from detproxy.metrics import Metrics
 from detproxy.pinning.flight import Again, Ending, Flight, NotPinned, Pinned, Seat
 from detproxy.pinning.lease import Claim
 from detproxy.pinning.plan import Plan
 from detproxy.pinning.planner import DETERMINISM
 from detproxy.pinning.reception import Received, receive
 from detproxy.reasons import Broken, Refusal, Refused, Unpinned
-from detproxy.routing.dispatch import Needs
+from detproxy.routing.needs import Needs, Strictness
 from detproxy.routing.replica import Replica
 from detproxy.routing.transport import Call, end_to_end
 from detproxy.stores.tier import Held
@@ -33,18 +32,15 @@ class Draft:
 
 
 class Generation:
-    def __init__(
-        self, flight: Flight, leader: Seat, claim: Claim, limits: Limits, metrics: Metrics
-    ) -> None:
+    def __init__(self, flight: Flight, leader: Seat, claim: Claim, limits: Limits) -> None:
         self._flight = flight
         self._plan = leader.plan
         self._call = leader.call
         self._claim = claim
         self._limits = limits
-        self._metrics = metrics
 
     async def run(self) -> None:
-        ending: Ending = Refused(Refusal.INTERNAL)
+        ending: Ending = Refused(Refusal.SHUTTING_DOWN)  # for callers who outstay a cancellation
         failed = False
         try:
             try:
@@ -53,6 +49,7 @@ class Generation:
                 ending = refusal
             except Exception:
                 logs.exception("a flight failed", key=self._plan.key)
+                ending = Refused(Refusal.INTERNAL)
             failed = not (
                 isinstance(ending, Pinned) or _about_the_caller(ending) or _unsent(ending)
             )
@@ -61,7 +58,7 @@ class Generation:
             await self._claim.release(failed=failed)
 
     async def _settle(self) -> Ending:
-        found = await self._claim.acquire()
+        found = self._plan.unpinned or await self._claim.acquire()
         if isinstance(found, Held):
             return Pinned(found, found=not self._claim.waited)
         if found:
@@ -70,7 +67,7 @@ class Generation:
                 return NotPinned(found)
         draft = await self._generate()
         # The work is done, and worth keeping even if its callers leave now.
-        self._flight.outlives_callers = True
+        self._flight.outlive_callers()
         pin = self._judge(draft)
         outcome = pin if isinstance(pin, Unpinned) else await self._commit(pin, draft)
         reply, rest = draft.received.reply, draft.received.rest
@@ -79,19 +76,19 @@ class Generation:
         return Pinned(outcome, reply, rest) if outcome.pin == pin else Pinned(outcome)
 
     async def _generate(self) -> Draft:
-        plan, backend = self._plan, self._plan.dispatcher.backend
-        if Directive.STRICT in plan.directives:
-            raise Refused(Refusal.NO_REPLICA, "It is marked `strict`, and no replica is strict.")
-        needs = Needs(lambda r: backend.serves(r, plan.model, plan.parts.identity), repeatable=True)
-        started = time.monotonic()
-        async with plan.dispatcher.exchange(generation_call(plan, self._call), needs) as exchange:
-            replica, before = exchange.replica, exchange.description
-            identity = before.identity_of(plan.model) if before else None
-            self._metrics.generations.labels(*replica.place).inc()
-            received = await receive(
-                exchange.response, plan, self._flight, self._claim, self._limits.answer
-            )
-        return Draft(received, replica, identity, time.monotonic() - started)
+        plan, flight, backend = self._plan, self._flight, self._plan.dispatcher.backend
+        needs = Needs(
+            Strictness.REQUIRED if Directive.STRICT in plan.directives else Strictness.PREFERRED,
+            accepts=lambda replica: backend.serves(replica, plan.model, plan.parts.identity),
+            repeatable=True,
+            stream=plan.dialect if plan.form.stream else None,
+            on_solo=flight.outlive_callers,
+        )
+        async with plan.dispatcher.exchange(generation_call(plan, self._call), needs) as visit:
+            visit.replica.generations.inc()
+            received = await receive(visit, plan, flight, self._claim, self._limits.answer)
+        identity = visit.description.identity_of(plan.model) if visit.description else None
+        return Draft(received, visit.replica, identity, time.monotonic() - visit.began)
 
     def _judge(self, draft: Draft) -> Pin | Unpinned:
         plan, received, replica = self._plan, draft.received, draft.replica
@@ -123,9 +120,10 @@ class Generation:
         return await self._claim.commit(pin)
 
     def _ending_for(self, seat: Seat, ending: Ending) -> Ending:
-        if _unsent(ending):
-            # Another caller's needs may differ, and a model that changed gives a new key.
-            return ending if seat.second_try else Again()
+        if isinstance(ending, Refused) and _unsent(ending) and not seat.second_try:
+            # A model that changed gives a new key, and another caller may be free to spill.
+            strict = Directive.STRICT in self._plan.directives - seat.plan.directives
+            return Again() if strict or ending.reason is Refusal.NO_REPLICA else ending
         if seat.leads or seat.second_try or not _about_the_caller(ending):
             return ending
         # A 400 can be about a field that the key leaves out, and so about one body alone.
@@ -149,7 +147,7 @@ def _status(ending: Ending) -> int | None:
 
 
 def _unsent(ending: Ending) -> bool:
-    return isinstance(ending, Refused) and ending.reason is Refusal.NO_REPLICA
+    return isinstance(ending, Refused) and ending.reason in (Refusal.NO_REPLICA, Refusal.QUEUE_FULL)
 
 
 def _about_the_caller(ending: Ending) -> bool:

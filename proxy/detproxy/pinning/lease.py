@@ -1,7 +1,9 @@
 """One generation for each key among all instances that share a store."""
 
 import asyncio
+import itertools
 import secrets
+from weakref import WeakValueDictionary
 
 from detproxy.answers.pin import NewerRecord, Pin
 from detproxy.reasons import Unpinned
@@ -13,17 +15,38 @@ from detproxy.tasks import Tasks
 _FIRST_POLL, _SLOWEST_POLL = 0.005, 0.1
 
 
+class Holders:
+    """The names under which this instance takes leases."""
+
+    def __init__(self) -> None:
+        self._instance = secrets.token_hex(8)
+        self._numbers = itertools.count()
+        self._claims: WeakValueDictionary[str, Claim] = WeakValueDictionary()
+
+    def name(self, claim: "Claim") -> str:
+        holder = f"{self._instance}-{next(self._numbers)}"
+        self._claims[holder] = claim
+        return holder
+
+    def abandoned(self, holder: str) -> bool:
+        """A store that thaws applies calls that we gave up on, and in any order."""
+        claim = self._claims.get(holder)
+        return holder.startswith(self._instance) and (claim is None or claim.over)
+
+
 class Claim:
     """One flight's dealings with its key's lease. `release` must follow, whatever happened."""
 
-    def __init__(self, pins: Pins, key: str, tasks: Tasks) -> None:
+    def __init__(self, pins: Pins, key: str, holders: Holders, tasks: Tasks) -> None:
         self._pins = pins
         self._key = key
         self._tasks = tasks
-        self._holder = secrets.token_hex(8)
+        self._holders = holders
+        self._holder = holders.name(self)
         self._renewal: asyncio.Task[None] | None = None
         self._maybe_held = False
         self.waited = False
+        self.over = False
 
     async def acquire(self) -> Held | Unpinned | None:
         """Waits for the pin or the lease (None), or else says why neither is to be had."""
@@ -43,6 +66,8 @@ class Claim:
                 self._renewal = self._tasks.spawn(self._renew())
                 return None
             self._maybe_held = False
+            if self._holders.abandoned(found.holder):
+                await self._pins.release(self._key, found.holder, failed=False)
             # A holder that was killed leaves no mark, and its successor is worth waiting for. After
             # one that failed, waiting on would put everyone in single file.
             if self.waited and found.failed not in (failed_before, ""):
@@ -68,7 +93,7 @@ class Claim:
             self._renewal.cancel()
         if self._maybe_held:
             await self._pins.release(self._key, self._holder, failed=failed)
-            self._maybe_held = False
+        self._maybe_held, self.over = False, True
 
     async def _renew(self) -> None:
         while True:

@@ -6,7 +6,7 @@ from detproxy.answers.directives import Directive
 from detproxy.answers.key import KeyParts
 from detproxy.dialects.answer import Form
 from detproxy.dialects.base import Dialect
-from detproxy.reasons import Bypass
+from detproxy.reasons import Bypass, Unpinned
 from detproxy.routing.dispatch import Dispatcher
 
 
@@ -16,6 +16,7 @@ class Relay:
 
     dispatcher: Dispatcher
     reason: Bypass
+    stream: Dialect | None = None  # the dialect, if it asks for a streamed generation
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,3 +31,4 @@ class Plan:
     form: Form
     choices: int
     directives: frozenset[Directive]
+    unpinned: Unpinned | None  # why a new answer to it must not be pinned

@@ -1,5 +1,7 @@
 """Classify and key: from a request to its plan."""
 
+from urllib.parse import unquote
+
 from detproxy.answers.directives import Directive, parse_directives
 from detproxy.answers.key import KeyParts, canonical_body, digest, request_digest
 from detproxy.answers.scope import Scope, select
@@ -12,7 +14,7 @@ from detproxy.engines.base import Decoding
 from detproxy.engines.classify import classify
 from detproxy.pinning.index import Index
 from detproxy.pinning.plan import Plan, Relay
-from detproxy.reasons import Bypass, Refusal, Refused
+from detproxy.reasons import Bypass, Refusal, Refused, Unpinned
 from detproxy.routing.backend import Backend
 from detproxy.routing.dispatch import Dispatcher
 from detproxy.routing.router import Router
@@ -27,7 +29,7 @@ _ANY_ENGINES_ROUTES = frozenset(path for engine in ENGINES.values() for path in 
 
 class Planner:
     def __init__(self, router: Router, settings: Settings) -> None:
-        self._router = router
+        self.router = router
         self._scope = Scope(settings.scope)
         self._defaults = settings.determinism
         self._index = Index(settings.limits.memory // 2)
@@ -42,7 +44,8 @@ class Planner:
     def plan(self, call: Call) -> Plan | Relay:
         """Raises `Refused` if the request's directives cannot be met."""
         if call.method != "POST":
-            return Relay(self._router.choose(None), Bypass.ROUTE)
+            model = unquote(call.path.removeprefix("/v1/models/"))
+            return Relay(self.router.choose(model), Bypass.ROUTE)
         headers = tuple([header for header in call.headers if header[0].lower() in self._counted])
         if known := self._index.get(call.target, headers, call.body):
             return known
@@ -53,7 +56,7 @@ class Planner:
 
     async def identify(self, call: Call) -> None:
         """Probes an engine that was not there, so that its very first answer can be pinned."""
-        for dispatcher in self._router.dispatchers:
+        for dispatcher in self.router.dispatchers:
             backend = dispatcher.backend
             absent = not backend.identified and not any(r.up for r in backend.replicas)
             if absent and call.method == "POST" and _is_generation(backend, call.path):
@@ -61,7 +64,7 @@ class Planner:
 
     def dialect(self, call: Call) -> Dialect:
         """The best guess at the dialect in which a caller expects an error."""
-        engines = [backend.engine for backend in self._router.backends if backend.engine]
+        engines = [backend.engine for backend in self.router.backends if backend.engine]
         body = parse_request(call.body) or {}
         for engine in (*engines, *ENGINES.values()):
             if candidates := engine.routes.get(call.path):
@@ -70,12 +73,12 @@ class Planner:
 
     def _forget(self) -> None:
         self._index.clear()
-        self.awaits_engine = not all(backend.identified for backend in self._router.backends)
+        self.awaits_engine = not all(backend.identified for backend in self.router.backends)
 
     def _plan(self, call: Call) -> Plan | Relay:
         encodings = {value.lower() for _, value in select(call.headers, (_ENCODING,))}
         body = parse_request(call.body) if encodings <= {"identity"} else None
-        dispatcher = self._router.choose(body and body.get("model"))
+        dispatcher = self.router.choose(body and body.get("model"))
         if not _is_generation(dispatcher.backend, call.path):
             return Relay(dispatcher, Bypass.ROUTE)
         directives = self._directives(call)
@@ -88,7 +91,11 @@ class Planner:
             raise Refused(Refusal.NOT_PINNABLE, why, 503 if plan is Bypass.UNIDENTIFIED else None)
         if Directive.ONLY_PINNED in directives:
             raise Refused(Refusal.NO_PIN, why)
-        return Relay(dispatcher, plan)
+        engine = dispatcher.backend.engine
+        dialect = engine.dialect(call.path, body) if engine and body else None
+        return Relay(
+            dispatcher, plan, dialect if dialect and dialect.form(body or {}).stream else None
+        )
 
     def _directives(self, call: Call) -> frozenset[Directive]:
         values = [value for _, value in select(call.headers, (DETERMINISM,))]
@@ -130,8 +137,14 @@ class Planner:
             request_digest(dialect, body, canonical, call.query, headers),
         )
         form, choices = dialect.form(body), dialect.choices(body)
+        model, unpinned = engine.model(body), None
+        if engine.garbles_in_batches(dialect, body):
+            if backend.has_strict:
+                directives |= {Directive.STRICT}
+            elif directives.isdisjoint({Directive.PIN, Directive.STRICT}):
+                unpinned = Unpinned.BATCHED_PREFILL
         return Plan(
-            dispatcher, parts.key(), parts, engine.model(body), dialect, form, choices, directives
+            dispatcher, parts.key(), parts, model, dialect, form, choices, directives, unpinned
         )
 
 

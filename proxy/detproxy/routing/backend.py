@@ -8,7 +8,7 @@ from detproxy.engines import ENGINES
 from detproxy.engines.base import Description, Engine
 from detproxy.metrics import Metrics
 from detproxy.routing.election import elect, majority
-from detproxy.routing.replica import Place, Replica
+from detproxy.routing.replica import Replica
 
 WEAK_IDENTITY = (
     "the engine names no digest of its weights, so new weights under the old name would get the "
@@ -18,9 +18,13 @@ WEAK_IDENTITY = (
 
 class Backend:
     def __init__(self, settings: BackendSettings, metrics: Metrics) -> None:
-        self.name = "default"
+        self.name = settings.name
+        self.aliases = settings.models
+        self.given_models = {settings.name, *settings.models}
+        self.has_shared = bool(settings.upstream)
+        self.has_strict = bool(settings.strict.replicas)
         self.revision = settings.revision
-        self.replicas = [Replica(Place(self.name, "shared", url)) for url in settings.upstream]
+        self.replicas: list[Replica] = []
         # Both are kept while every replica is down.
         self.engine: Engine | None = ENGINES.get(settings.engine)
         self.description: Description | None = None
@@ -37,6 +41,10 @@ class Backend:
     @property
     def weak_identity(self) -> bool:
         return bool(self.description and not self.description.names_weights and not self.revision)
+
+    def lists(self, model: str) -> bool:
+        engine, found = self.engine, self.description
+        return bool(engine and found and engine.model({"model": model}) in found.models)
 
     def identity(self, model: str) -> str | None:
         """The identity in the key of a request for `model`."""

@@ -1,69 +1,90 @@
-"""Getting a request to a replica, with one more try where that is safe."""
+"""Getting a request to a replica, with another try where that is safe."""
 
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, closing
-from dataclasses import dataclass
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager, closing
 
-from detproxy.engines.base import Description
+from detproxy.config import Strict
 from detproxy.metrics import Metrics
 from detproxy.reasons import Refusal, Refused
 from detproxy.routing.backend import Backend
+from detproxy.routing.budget import RetryBudget
 from detproxy.routing.monitor import Monitor
+from detproxy.routing.needs import Needs, Strictness
+from detproxy.routing.placement import Placement
+from detproxy.routing.queue import Ticket
 from detproxy.routing.replica import Replica
-from detproxy.routing.transport import Call, Response, Transport, TransportError
+from detproxy.routing.transport import Call, TransportError
+from detproxy.routing.visit import Visit
+from detproxy.tasks import Tasks
 
-
-@dataclass(frozen=True, slots=True)
-class Needs:
-    """What a request asks of the replica that gets it."""
-
-    accepts: Callable[[Replica], bool] = lambda _: True
-    # A generation changes nothing in the engine, so it may be sent again although it is a POST.
-    repeatable: bool = False
-
-
-@dataclass(frozen=True, slots=True)
-class Exchange:
-    replica: Replica
-    description: Description | None  # from before the request: a probe may replace it meanwhile
-    response: Response
+# Not 503 or 429, which are overload. 424 is TGI's failed generation.
+_FAILURES = (424, 500, 502, 504)
 
 
 class Dispatcher:
     def __init__(
-        self, backend: Backend, monitor: Monitor, transport: Transport, metrics: Metrics
+        self, backend: Backend, monitor: Monitor, strict: Strict, metrics: Metrics, tasks: Tasks
     ) -> None:
         self.backend = backend
         self.monitor = monitor
-        self._transport = transport
+        self.placement = Placement(backend, strict, metrics)
+        self.budget = RetryBudget(lambda: sum(r.outstanding for r in backend.replicas))
+        monitor.on_news = self.placement.queue.advance
+        self._tasks = tasks
         self._retries = metrics.retries.labels(backend.name)
 
     @asynccontextmanager
-    async def exchange(self, call: Call, needs: Needs) -> AsyncIterator[Exchange]:
+    async def exchange(
+        self, call: Call, needs: Needs, avoided: Replica | None = None
+    ) -> AsyncIterator[Visit]:
         """Holds a replica from the request to the end of its reply, or raises `Refused`."""
-        failed: Replica | None = None
-        while True:
-            replica = self._choose(needs, failed)
-            description = replica.description
-            replica.outstanding += 1
-            try:
-                try:
-                    response = await self._transport.send(replica.url, call)
-                except TransportError as error:
-                    if failed or (error.sent and (error.silent or not needs.repeatable)):
-                        reason = Refusal.ENGINE_SILENT if error.silent else Refusal.UNREACHABLE
-                        raise Refused(reason, f"Cause: {error}.") from None
-                    failed = replica
-                    self._retries.inc()
-                    continue
-                with closing(response):
-                    yield Exchange(replica, description, response)
-                return
-            finally:
-                replica.outstanding -= 1
+        ticket, resent, tries = Ticket(), False, len(self.backend.replicas)
+        with ExitStack() as held:
+            held.callback(self.placement.note_wait, ticket)
+            while True:
+                replica = await self.placement.place(needs, ticket, avoided)
+                with closing(self._visit(replica, needs)) as visit:
+                    try:
+                        await visit.begin(call)
+                    except TransportError as error:
+                        if error.sent:
+                            retry = needs.repeatable and not (resent or error.silent)
+                            retry = retry and held.enter_context(self.budget.attempt())
+                            resent = True
+                        else:  # it loads no engine, so it needs no budget
+                            self.monitor.unreachable(replica, error)
+                            tries -= 1
+                            retry = tries > 0 and any(r.up for r in self.backend.replicas)
+                        if not retry:
+                            raise _refusal(error) from None
+                        self._retries.inc()
+                        avoided = replica
+                        continue
+                    if _queues(replica, needs) and await visit.turned_away(needs.stream):
+                        self.placement.rest(replica)
+                        continue
+                    held.close()
+                    yield visit
+                    return
 
-    def _choose(self, needs: Needs, failed: Replica | None) -> Replica:
-        fit = [replica for replica in self.backend.replicas if needs.accepts(replica)]
-        if not fit:
-            raise Refused(Refusal.NO_REPLICA)
-        return min(fit, key=lambda r: (not r.up, r is failed, r.outstanding))
+    def _visit(self, replica: Replica, needs: Needs) -> Visit:
+        def on_end(visit: Visit) -> None:
+            if needs.repeatable and (visit.status or visit.error):
+                self.monitor.observe(replica, failed=bool(visit.error) or visit.status in _FAILURES)
+            if needs.strictness is not Strictness.EXEMPT:
+                replica.leave()
+                if replica.strict:
+                    self.placement.queue.advance()
+
+        if solo := replica.solo and _queues(replica, needs):
+            needs.on_solo()
+        return Visit(replica, self._tasks, on_end, solo=solo)
+
+
+def _queues(replica: Replica, needs: Needs) -> bool:
+    return replica.strict and needs.strictness is not Strictness.EXEMPT
+
+
+def _refusal(error: TransportError) -> Refused:
+    reason = Refusal.ENGINE_SILENT if error.silent else Refusal.UNREACHABLE
+    return Refused(reason, f"Cause: {error}.")

@@ -1,6 +1,7 @@
 """HTTP to a replica, with each of aiohttp's conveniences turned off."""
 
 import asyncio
+import errno
 import os
 from io import BytesIO
 
@@ -14,37 +15,47 @@ from detproxy.routing.transport import Call, Response, Transport, TransportError
 # Below the five seconds after which vLLM and llama.cpp close an idle connection.
 _IDLE_CONNECTION = 3
 _ONE_WRITE = 2**20  # a larger body is written in pieces
+_OUT_OF_SOCKETS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.EADDRNOTAVAIL)
 _FAILURES = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
 
 
-class HttpTransport(Transport):
-    def __init__(self, timeouts: Timeouts) -> None:
-        self._timeouts = timeouts
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_CONNECTION),
-            timeout=aiohttp.ClientTimeout(connect=timeouts.connect),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            auto_decompress=False,
-            skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
-        )
+def http_session(timeouts: Timeouts) -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_CONNECTION),
+        timeout=aiohttp.ClientTimeout(connect=timeouts.connect),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        auto_decompress=False,
+        skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
+    )
 
-    async def send(self, url: str, call: Call) -> Response:
+
+class HttpTransport(Transport):
+    def __init__(
+        self, session: aiohttp.ClientSession, url: str, host: str | None, timeouts: Timeouts
+    ) -> None:
+        self._session = session
+        self._url = url
+        self._timeouts = timeouts
+        self._tls_name = host if url.startswith("https") else None
+        self._ours: Headers = (("Via", "1.1 detproxy"),)
+        if host:
+            self._ours += (("Host", URL(url).with_host(host).raw_authority),)
+
+    async def send(self, call: Call) -> Response:
         headers = end_to_end(call.headers, "host", "content-length", "expect")
         try:
             async with asyncio.timeout(self._timeouts.first_byte):
                 reply = await self._session.request(
                     call.method,
-                    URL(url + call.target, encoded=True),
-                    headers=_spelt_alike((*headers, ("Via", "1.1 detproxy"))),
+                    URL(self._url + call.target, encoded=True),
+                    headers=_spelt_alike(headers + self._ours),
                     data=BytesIO(call.body) if len(call.body) > _ONE_WRITE else call.body or None,
                     allow_redirects=False,
+                    server_hostname=self._tls_name,
                 )
         except _FAILURES as error:
             raise _translated(error) from None
         return _HttpResponse(reply, self._timeouts.idle)
-
-    async def close(self) -> None:
-        await self._session.close()
 
 
 class _HttpResponse(Response):
@@ -88,7 +99,7 @@ def _translated(error: Exception) -> TransportError:
             return TransportError("its name does not resolve", sent=False)
         case aiohttp.ClientConnectorError():
             why = os.strerror(error.errno).lower() if error.errno else "the connection failed"
-            return TransportError(why, sent=False)
+            return TransportError(why, sent=False, ours=error.errno in _OUT_OF_SOCKETS)
         case TimeoutError():
             return TransportError("it fell silent", silent=True)
         case aiohttp.ClientResponseError():

@@ -1,9 +1,11 @@
 """One engine process, and what is known about it."""
 
-from dataclasses import dataclass
+from time import monotonic
 from typing import NamedTuple
 
 from detproxy.engines.base import Description, Engine
+from detproxy.metrics import Metrics
+from detproxy.routing.transport import Transport
 
 
 class Place(NamedTuple):
@@ -14,17 +16,64 @@ class Place(NamedTuple):
     replica: str
 
 
-@dataclass(eq=False)
 class Replica:
-    place: Place
-    up: bool = False
-    problem: str = "not probed yet"
-    # Both are kept while it is down: its pins are still served.
-    engine: Engine | None = None
-    description: Description | None = None
-    described: float = 0  # when the probe behind them was sent
-    outstanding: int = 0
+    def __init__(self, place: Place, transport: Transport, metrics: Metrics, *, solo: bool) -> None:
+        self.place = place
+        self.transport = transport
+        self.solo = solo
+        self.strict = place.pool == "strict"
+
+        self.up = False
+        self.problem = "not probed yet"
+        # Both are kept while it is down: its pins are still served.
+        self.engine: Engine | None = None
+        self.description: Description | None = None
+        self.described = 0.0  # when the probe behind them was sent
+
+        self.outstanding = 0
+        self.resting = False  # it has just turned a request away
+        self.failures = 0  # in a row
+        self.ejections = 0  # since its last success
+        self.ejected_until = 0.0
+        self._entered = self._accounted = 0.0
+
+        # Bound now, so that a replica that has left the pool cannot bring its series back.
+        self.generations = metrics.generations.labels(*place)
+        self.times_ejected = metrics.ejections.labels(*place)
+        self._busy = metrics.replica_busy.labels(*place)
+        metrics.replica_up.labels(*place).set_function(lambda: self.up)
+        metrics.replica_ejected.labels(*place).set_function(lambda: self.ejected)
+        metrics.replica_outstanding.labels(*place).set_function(lambda: self.outstanding)
 
     @property
-    def url(self) -> str:
-        return self.place.replica
+    def ejected(self) -> bool:
+        return monotonic() < self.ejected_until
+
+    @property
+    def drawbacks(self) -> tuple[bool, ...]:
+        """Worst first. A replica with any gets requests only if no other is better."""
+        return not self.up, self.ejected
+
+    @property
+    def free(self) -> bool:
+        return not (self.resting or (self.solo and self.outstanding))
+
+    @property
+    def load(self) -> tuple[int, float]:
+        return self.outstanding, self._entered  # among equals, take turns
+
+    def enter(self) -> None:
+        self.account()
+        self.outstanding += 1
+        self._entered = self._accounted
+
+    def leave(self) -> None:
+        self.account()
+        self.outstanding -= 1
+
+    def account(self) -> None:
+        """Brings its busy time up to date."""
+        now = monotonic()
+        if self.outstanding:
+            self._busy.inc(now - self._accounted)
+        self._accounted = now

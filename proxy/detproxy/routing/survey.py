@@ -26,44 +26,47 @@ class Finding:
 
 
 class Surveyor:
-    def __init__(self, transport: Transport, named: Engine | None, api_key: str | None) -> None:
-        self._transport = transport
+    def __init__(self, named: Engine | None, api_key: str | None) -> None:
         self._named = named
         self._headers = bearer(api_key)
 
-    async def survey(self, url: str, known: Engine | None = None) -> Finding:
+    async def survey(self, transport: Transport, known: Engine | None = None) -> Finding:
         """`known` is the engine found there last time, which saves asking for other pages."""
-        found = await self.identify(url, known, _TIMEOUT)
+        found = await self.identify(transport, known, _TIMEOUT)
         if not (found.up and found.engine and (path := found.engine.health)):
             return found
         try:
-            status = (await self._fetch(url, [path], _TIMEOUT))[path].status
+            status = (await self._fetch(transport, [path], _TIMEOUT))[path].status
         except TransportError as error:
             return replace(found, up=False, problem=f"{path}: {error}")
         return found if status < 500 else replace(found, up=False, problem=f"{path} gives {status}")
 
-    async def identify(self, url: str, known: Engine | None, timeout: float) -> Finding:
+    async def identify(self, transport: Transport, known: Engine | None, timeout: float) -> Finding:
         engine = self._named or known
         try:
-            replies = await self._fetch(url, engine.probes if engine else _TELLING_PAGES, timeout)
+            replies = await self._fetch(
+                transport, engine.probes if engine else _TELLING_PAGES, timeout
+            )
         except TransportError as error:
             return Finding(up=False, problem=str(error))
         pages = _pages(replies)
         if not self._named:
             engine = next((e for e in ENGINES.values() if e.recognises(pages)), None)
             if known and engine is not known:
-                return await self.identify(url, None, timeout)
+                return await self.identify(transport, None, timeout)
         if description := _describe(engine, pages):
             return Finding(True, engine, description)
         up = not any(reply.status in _NOT_READY for reply in replies.values())
         return Finding(up, engine, problem=_undescribed(engine, replies))
 
-    async def _fetch(self, url: str, paths: Iterable[str], timeout: float) -> dict[str, Reply]:
+    async def _fetch(
+        self, transport: Transport, paths: Iterable[str], timeout: float
+    ) -> dict[str, Reply]:
         replies = {}
         try:
             async with asyncio.timeout(timeout):
                 for path in paths:
-                    response = await self._transport.send(url, Call("GET", path, self._headers))
+                    response = await transport.send(Call("GET", path, self._headers))
                     with closing(response):
                         body = await response.read_all(_PAGE_LIMIT)
                     replies[path] = Reply(response.status, (), body)

@@ -32,10 +32,13 @@ class Call(NamedTuple):
 class TransportError(Exception):
     """The exchange broke. Its text names the cause, and quotes nothing of the request."""
 
-    def __init__(self, why: str, *, sent: bool = True, silent: bool = False) -> None:
+    def __init__(
+        self, why: str, *, sent: bool = True, silent: bool = False, ours: bool = False
+    ) -> None:
         super().__init__(why)
         self.sent = sent  # whether the replica may have seen the request
         self.silent = silent
+        self.ours = ours  # this host ran out of sockets, which says nothing about the replica
 
 
 class Response(ABC):
@@ -60,12 +63,11 @@ class Response(ABC):
 
 
 class Transport(ABC):
-    @abstractmethod
-    async def send(self, url: str, call: Call) -> Response:
-        """Returns when the reply's head has come, or raises `TransportError`."""
+    """The way to one replica."""
 
     @abstractmethod
-    async def close(self) -> None: ...
+    async def send(self, call: Call) -> Response:
+        """Returns when the reply's head has come, or raises `TransportError`."""
 
 
 def end_to_end(headers: Headers, *dropped: str) -> Headers:

@@ -1,14 +1,28 @@
-"""The admin port."""
+"""The admin port. Metrics and health are open to anyone, and the rest needs the token."""
 
+import hmac
 from collections.abc import Callable
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
+from detproxy.config.values import duration
 from detproxy.metrics import Metrics
+from detproxy.server.drain import Drain
+
+_OPEN = ("/metrics", "/-/healthy", "/-/ready")
 
 
-def admin_app(metrics: Metrics, unready: Callable[[], str | None]) -> web.Application:
+def admin_app(
+    token: str, metrics: Metrics, unready: Callable[[], str | None], drain: Drain
+) -> web.Application:
+    @web.middleware
+    async def guarded(request: web.Request, handler: Handler) -> web.StreamResponse:
+        if request.path not in _OPEN and not _has_token(request, token):
+            raise web.HTTPUnauthorized(headers={"WWW-Authenticate": "Bearer"})
+        return await handler(request)
+
     async def scrape(_: web.Request) -> web.Response:
         headers = {"Content-Type": CONTENT_TYPE_PLAIN_0_0_4}
         return web.Response(body=generate_latest(metrics.registry), headers=headers)
@@ -20,8 +34,22 @@ def admin_app(metrics: Metrics, unready: Callable[[], str | None]) -> web.Applic
         why = unready()
         return web.Response(status=503 if why else 200, text=f"{why or 'ready'}\n")
 
-    app = web.Application()
+    async def drained(request: web.Request) -> web.Response:
+        try:
+            settle = duration(request.query.get("settle", "0"))
+        except ValueError as error:
+            raise web.HTTPBadRequest(text=f"settle: {error}\n") from None
+        return web.json_response({"cut": await drain.run(settle)})
+
+    app = web.Application(middlewares=[guarded])
     app.router.add_get("/metrics", scrape)
     app.router.add_get("/-/healthy", healthy)
     app.router.add_get("/-/ready", ready)
+    app.router.add_post("/-/drain", drained)
     return app
+
+
+def _has_token(request: web.Request, token: str) -> bool:
+    scheme, _, given = request.headers.get("Authorization", "").partition(" ")
+    matches = hmac.compare_digest(given.strip().encode(errors="replace"), token.encode())
+    return matches and scheme.lower() == "bearer"

@@ -78,6 +78,10 @@ class Caller:
             transport.close()  # sends what is buffered first, which a stalled reader would prevent
             asyncio.get_running_loop().call_later(self._settings.timeouts.client, transport.abort)
 
+    def abort(self) -> None:
+        if transport := self._request.transport:
+            transport.abort()
+
     def refuse(self, refused: Refused, dialect: Dialect) -> None:
         self.count_as(Outcome.ERROR, refused.reason)
         if self.response is None:
@@ -90,8 +94,8 @@ class Caller:
             )
             if not self._request.content.is_eof():
                 self.response.force_close()
-        elif refused.reason is Refusal.CALLER_LEFT and self._request.transport:
-            self._request.transport.abort()
+        elif refused.reason is Refusal.CALLER_LEFT:
+            self.abort()
         else:
             self.cut()
 

@@ -13,6 +13,7 @@ from detproxy.pinning.plan import Relay
 from detproxy.pinning.planner import Planner
 from detproxy.reasons import Bypass, Outcome, Refusal, Refused
 from detproxy.routing.transport import Call
+from detproxy.server import models
 from detproxy.server.caller import Caller
 from detproxy.server.delivery import Delivery, replay
 from detproxy.server.relay import relay
@@ -36,12 +37,13 @@ class Gateway:
         self._settings = settings
         self._metrics = metrics
         self._explanations = logs.Throttle(seconds=600)
-        self.in_progress = 0
-        metrics.in_progress.set_function(lambda: self.in_progress)
+        self.callers: set[Caller] = set()
+        self.closing = False
+        metrics.in_progress.set_function(lambda: len(self.callers))
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         caller, call = Caller(request, self._settings), None
-        self.in_progress += 1
+        self.callers.add(caller)
         try:
             call = await caller.call()
             if not await self._answer(caller, call, second_try=False):
@@ -52,9 +54,11 @@ class Gateway:
             refused = error if isinstance(error, Refused) else Refused(Refusal.INTERNAL)
             caller.refuse(refused, self._planner.dialect(call or Call("POST", request.raw_path)))
         finally:
-            self.in_progress -= 1
+            self.callers.remove(caller)
             self._record(caller)
         assert caller.response is not None
+        if self.closing:
+            caller.response.force_close()  # so that the caller's next request goes elsewhere
         return caller.response
 
     async def _answer(self, caller: Caller, call: Call, *, second_try: bool) -> bool:
@@ -63,9 +67,7 @@ class Gateway:
             await self._planner.identify(call)
         plan = self._planner.plan(call)
         if isinstance(plan, Relay):
-            if caller.response is not None:  # the engine changed while this caller waited
-                raise Refused(Refusal.NO_REPLICA)
-            await relay(caller, call, plan, self._metrics)
+            await self._relay(caller, call, plan)
             return True
 
         caller.key, memory = plan.key, self._pins.memory
@@ -77,6 +79,15 @@ class Gateway:
 
         with self._flights.seat(plan, call, second_try=second_try) as seat:
             return await Delivery(caller, seat, memory, self._settings.timeouts.keep_alive).run()
+
+    async def _relay(self, caller: Caller, call: Call, plan: Relay) -> None:
+        if caller.response is not None:  # the engine changed while this caller waited
+            raise Refused(Refusal.NO_REPLICA)
+        dispatchers = self._planner.router.dispatchers
+        if len(dispatchers) > 1 and (call.method, call.path) == ("GET", models.PATH):
+            await models.list_models(caller, call, dispatchers)
+        else:
+            await relay(caller, call, plan, self._metrics)
 
     def _record(self, caller: Caller) -> None:
         outcome, reason, seconds = caller.outcome, caller.reason, monotonic() - caller.started

@@ -8,17 +8,22 @@ from detproxy.dialects.answer import Reply
 from detproxy.metrics import Metrics
 from detproxy.pinning.plan import Relay
 from detproxy.reasons import Bypass, Outcome, Refusal, Refused
-from detproxy.routing.dispatch import Needs
+from detproxy.routing.needs import Needs, Strictness
 from detproxy.routing.transport import Call, TransportError
 from detproxy.server.caller import Caller, reply_headers
 
+_NO_MODEL = ("tokenize", "/count_tokens", "/apply-template", "/api/show", "/ping")
 _STREAMS = ("text/event-stream", "application/x-ndjson")
 
 
 async def relay(caller: Caller, call: Call, plan: Relay, metrics: Metrics) -> None:
-    needs = Needs(repeatable=plan.reason not in (Bypass.ROUTE, Bypass.STATEFUL))
-    async with plan.dispatcher.exchange(call, needs) as exchange:
-        response = exchange.response
+    runs_model = call.method in ("POST", "PUT") and not call.path.endswith(_NO_MODEL)
+    needs = Needs(
+        Strictness.UNWANTED if runs_model else Strictness.EXEMPT,
+        repeatable=plan.reason not in (Bypass.ROUTE, Bypass.STATEFUL),
+        stream=plan.stream,
+    )
+    async with plan.dispatcher.exchange(call, needs) as response:
         if response.status < 400 and _updates_weights(call, plan):
             backend = plan.dispatcher.backend.name
             metrics.weight_updates.labels(backend).inc()

@@ -1,7 +1,10 @@
-"""What every store promises. Records are opaque here, and each call is atomic."""
+"""What every store promises. Records are opaque here, and each call is atomic for each key."""
 
 from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Sequence
 from typing import NamedTuple
+
+BATCH = 100  # records that a scan holds at once
 
 
 class StoreError(Exception):
@@ -15,6 +18,12 @@ class NoSuchStore(StoreError):
 class Lease(NamedTuple):
     holder: str
     failed: str = ""  # the last holder whose generation ended unpinned
+
+
+class Stored(NamedTuple):
+    key: str
+    record: bytes
+    ttl: float | None  # seconds that it has left
 
 
 class Usage(NamedTuple):
@@ -60,6 +69,26 @@ class Store(ABC):
     @abstractmethod
     async def discard(self, key: str, record: bytes) -> None:
         """Removes the key's record if it is still this one."""
+
+    @abstractmethod
+    def scan(self) -> AsyncIterator[list[Stored]]:
+        """Every record that stands from the scan's start to its end, in batches."""
+
+    @abstractmethod
+    async def fetch(self, keys: Sequence[str]) -> list[Stored]:
+        """Those of the keys that have a record."""
+
+    @abstractmethod
+    async def add(self, records: Sequence[Stored]) -> list[bytes | None]:
+        """Stores each record whose key has none. Returns what stood there before."""
+
+    @abstractmethod
+    async def drop_leases(self, keys: Sequence[str] | None) -> None:
+        """Of these keys, or of all. A purge does this first, so that no flight can undo it."""
+
+    @abstractmethod
+    async def remove(self, keys: Sequence[str]) -> int:
+        """Returns how many of the keys had a record."""
 
     @abstractmethod
     async def usage(self) -> Usage: ...

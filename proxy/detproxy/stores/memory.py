@@ -2,10 +2,11 @@
 
 import math
 import sys
+from collections.abc import AsyncIterator, Sequence
 from time import monotonic
 
 from detproxy.lru import Lru
-from detproxy.stores.contract import Lease, Store, Usage
+from detproxy.stores.contract import Lease, Store, Stored, Usage
 
 
 class MemoryStore(Store):
@@ -47,13 +48,42 @@ class MemoryStore(Store):
     async def commit(self, key: str, holder: str, record: bytes, ttl: float | None) -> bytes | None:
         if await self.get(key) is None and self._lease(key).holder == holder:
             del self._leases[key]
-            expires = monotonic() + (ttl or math.inf)
-            self._evictions += self._records.put(key, (record, expires), len(record))
+            self._put(key, record, ttl)
         return await self.get(key)
 
     async def discard(self, key: str, record: bytes) -> None:
         if await self.get(key) == record:
             self._records.remove(key)
+
+    async def scan(self) -> AsyncIterator[list[Stored]]:
+        yield await self.fetch(self._records.keys())
+
+    async def fetch(self, keys: Sequence[str]) -> list[Stored]:
+        found = [(key, *entry) for key in keys if (entry := self._records.get(key))]
+        now = monotonic()
+        return [
+            Stored(key, record, None if expires == math.inf else expires - now)
+            for key, record, expires in found
+            if now < expires
+        ]
+
+    async def add(self, records: Sequence[Stored]) -> list[bytes | None]:
+        before = []
+        for stored in records:
+            before.append(await self.get(stored.key))
+            if before[-1] is None:
+                self._put(*stored)
+        return before
+
+    async def drop_leases(self, keys: Sequence[str] | None) -> None:
+        for key in list(self._leases) if keys is None else keys:
+            self._leases.pop(key, None)
+
+    async def remove(self, keys: Sequence[str]) -> int:
+        found = await self.fetch(keys)
+        for key in keys:
+            self._records.remove(key)
+        return len(found)
 
     async def usage(self) -> Usage:
         now = monotonic()
@@ -62,6 +92,10 @@ class MemoryStore(Store):
 
     async def warnings(self) -> list[str]:
         return ["memory:// loses every pin when the proxy stops"]
+
+    def _put(self, key: str, record: bytes, ttl: float | None) -> None:
+        expires = monotonic() + (ttl or math.inf)
+        self._evictions += self._records.put(key, (record, expires), len(record))
 
     def _lease(self, key: str) -> Lease:
         lease, expires = self._leases.get(key, (Lease(""), 0))

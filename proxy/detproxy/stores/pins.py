@@ -1,20 +1,17 @@
 """The store as a running proxy uses it: behind the memory tier, decoded, timed and counted."""
 
 import asyncio
-from collections.abc import Awaitable
 from contextlib import suppress
 from time import monotonic
-from typing import TypeVar
 
 from detproxy import logs
 from detproxy.answers.pin import CorruptRecord, NewerRecord, Pin, decode, encode
 from detproxy.config import Settings
 from detproxy.metrics import Metrics
+from detproxy.stores.calls import StoreCalls
 from detproxy.stores.contract import Lease, Store, StoreError
 from detproxy.stores.tier import Held, MemoryTier
 from detproxy.tasks import Tasks
-
-T = TypeVar("T")
 
 _WATCH_INTERVAL = 2
 
@@ -27,13 +24,16 @@ class Pins:
         self.lease_seconds = settings.timeouts.lease
         self._store = store
         self._ttl = settings.ttl
-        self._timeout = settings.timeouts.store or store.timeout
+        timeout = settings.timeouts.store or store.timeout
+        self._calls = StoreCalls(store.name, timeout, metrics, tasks)
         self._metrics = metrics
         self._tasks = tasks
         self._checks: dict[str, asyncio.Task[Held | None]] = {}
-        self.up = True
         metrics.memory_bytes.set_function(lambda: self.memory.size)
-        metrics.store_up.set_function(lambda: self.up)
+
+    @property
+    def up(self) -> bool:
+        return self._calls.up
 
     async def find(self, key: str) -> Held | None:
         """Asks the store, once for all who ask meanwhile."""
@@ -43,22 +43,30 @@ class Pins:
 
     async def lease(self, key: str, holder: str) -> Held | Lease:
         sent = monotonic()
-        found = await self._call("lease", self._store.lease(key, holder, self.lease_seconds))
+        found = await self._calls.make(
+            "lease", lambda: self._store.lease(key, holder, self.lease_seconds)
+        )
         if isinstance(found, Lease):
             return found
         return await self._take_in(key, found, sent) or Lease("")
 
     async def renew(self, key: str, holder: str) -> None:
         with suppress(StoreError):  # the commit finds out whether the lease held
-            await self._call("renew", self._store.renew(key, holder, self.lease_seconds))
+            await self._calls.make(
+                "renew", lambda: self._store.renew(key, holder, self.lease_seconds)
+            )
 
     async def release(self, key: str, holder: str, *, failed: bool) -> None:
         with suppress(StoreError):  # it expires
-            await self._call("release", self._store.release(key, holder, failed=failed))
+            await self._calls.make(
+                "release", lambda: self._store.release(key, holder, failed=failed)
+            )
 
     async def commit(self, pin: Pin, holder: str) -> Held | None:
         sent, record = monotonic(), encode(pin)
-        found = await self._call("commit", self._store.commit(pin.key, holder, record, self._ttl))
+        found = await self._calls.make(
+            "commit", lambda: self._store.commit(pin.key, holder, record, self._ttl)
+        )
         return await self._take_in(pin.key, found, sent)
 
     async def watch(self) -> None:
@@ -66,9 +74,9 @@ class Pins:
         evictions: int | None = None
         while True:
             with suppress(StoreError):
-                usage = await self._call("usage", self._store.usage())
+                usage = await self._calls.make("usage", self._store.usage)
                 if evictions is None:
-                    for warning in await self._call("usage", self._store.warnings()):
+                    for warning in await self._calls.make("usage", self._store.warnings):
                         logs.warning("the store can lose pins", why=warning)
                     evictions = usage.evictions
                 self._metrics.store_bytes.set(usage.size)
@@ -80,7 +88,9 @@ class Pins:
     async def _check(self, key: str) -> Held | None:
         sent = monotonic()
         try:
-            return await self._take_in(key, await self._call("get", self._store.get(key)), sent)
+            return await self._take_in(
+                key, await self._calls.make("get", lambda: self._store.get(key)), sent
+            )
         except StoreError:
             return self.memory.keep(key)
         except NewerRecord:
@@ -96,23 +106,5 @@ class Pins:
             except CorruptRecord as damage:
                 self._metrics.corrupt_records.inc()
                 logs.warning("discarding a damaged record", key=key, why=str(damage))
-                await self._call("discard", self._store.discard(key, record))
+                await self._calls.make("discard", lambda: self._store.discard(key, record))
         return self.memory.note(key, pin, sent)
-
-    async def _call(self, operation: str, call: Awaitable[T]) -> T:
-        started = monotonic()
-        try:
-            async with asyncio.timeout(self._timeout):
-                result = await call
-        except (StoreError, TimeoutError) as error:
-            why = str(error) or f"no answer in {self._timeout:g} s"
-            self._metrics.store_errors.labels(operation).inc()
-            if self.up:
-                logs.warning("the store failed", store=self._store.name, why=why)
-            self.up = False
-            raise StoreError(why) from None
-        self._metrics.store_durations.labels(operation).observe(monotonic() - started)
-        if not self.up:
-            logs.info("the store answers again", store=self._store.name)
-        self.up = True
-        return result

@@ -2,11 +2,12 @@
 
 import asyncio
 import time
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from sqlite3 import Connection as Db
 
-from detproxy.stores.contract import Lease, Store, StoreError, Usage
+from detproxy.stores.contract import BATCH, Lease, Store, Stored, StoreError, Usage
 from detproxy.stores.sqlite_file import Connection, prepare
 
 _SHRINK_STEP = 2**22
@@ -81,6 +82,41 @@ class SqliteStore(Store):
         change = "DELETE FROM pins WHERE key = ? AND CAST(record AS BLOB) = ?"
         await self._writer.write(lambda db: db.execute(change, (key, record)).rowcount)
 
+    async def scan(self) -> AsyncIterator[list[Stored]]:
+        # By key, so that no transaction stays open and keeps the log from being folded in.
+        def after(key: str) -> Callable[[Db], list[Stored]]:
+            return lambda db: _stored(db, "key > ? ORDER BY key LIMIT ?", key, BATCH)
+
+        last = ""
+        while batch := await self._reader.run(after(last)):
+            yield batch
+            last = batch[-1].key
+
+    async def fetch(self, keys: Sequence[str]) -> list[Stored]:
+        return await self._reader.run(
+            lambda db: [stored for key in keys for stored in _stored(db, "key = ?", key)]
+        )
+
+    async def add(self, records: Sequence[Stored]) -> list[bytes | None]:
+        def insert(db: Db) -> list[bytes | None]:
+            before = []
+            for stored in records:
+                before.append(_record(db, stored.key))
+                if before[-1] is None:
+                    self._insert(db, *stored)
+            return before
+
+        return await self._writer.write(insert, durable=True)
+
+    async def drop_leases(self, keys: Sequence[str] | None) -> None:
+        if keys is None:
+            await self._writer.write(lambda db: db.execute("DELETE FROM leases").rowcount)
+        else:
+            await self._delete("leases", keys)
+
+    async def remove(self, keys: Sequence[str]) -> int:
+        return await self._delete("pins", keys)
+
     async def usage(self) -> Usage:
         used = self._take_used()
 
@@ -91,6 +127,12 @@ class SqliteStore(Store):
             return _size(db)
 
         return Usage(await self._writer.write(tidy), self._limit, self._evictions)
+
+    async def _delete(self, table: str, keys: Sequence[str]) -> int:
+        change, rows = f"DELETE FROM {table} WHERE key = ?", [(key,) for key in keys]
+        return await self._writer.write(
+            lambda db: db.executemany(change, rows).rowcount, durable=True
+        )
 
     def _insert(self, db: Db, key: str, record: bytes, ttl: float | None) -> None:
         db.execute("DELETE FROM pins WHERE key = ?", (key,))  # one that has expired
@@ -118,11 +160,16 @@ def _now(plus: float = 0) -> int:
     return int((time.time() + plus) * 1_000_000)
 
 
+def _stored(db: Db, condition: str, *values: object) -> list[Stored]:
+    query = f"""SELECT key, CAST(record AS BLOB), (expires - ?) / 1e6 AS ttl FROM pins
+        WHERE (ttl IS NULL OR ttl > 0) AND {condition}"""
+    rows = db.execute(query, (_now(), *values))
+    return [Stored(key, record or b"", ttl) for key, record, ttl in rows]
+
+
 def _record(db: Db, key: str) -> bytes | None:
-    query = """SELECT CAST(record AS BLOB) FROM pins
-        WHERE key = ? AND (expires IS NULL OR expires > ?)"""
-    row = db.execute(query, (key, _now())).fetchone()
-    return row[0] or b"" if row else None
+    found = _stored(db, "key = ?", key)
+    return found[0].record if found else None
 
 
 def _lease(db: Db, key: str) -> Lease:

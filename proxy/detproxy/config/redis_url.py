@@ -1,0 +1,72 @@
+"""The URL of a Redis server, of Sentinels or of a cluster."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import parse_qsl, unquote
+
+_URL = re.compile(
+    r"(?P<scheme>(?P<base>rediss?)(?:\+(?P<topology>sentinel|cluster))?)://"
+    r"(?:(?P<user>[^:@/]*)(?::(?P<password>.*))?@)?"
+    r"(?P<hosts>[^/?@]+)(?P<path>/[^?@]*)?(?:\?(?P<query>[^@]*))?"
+)
+_HOST = re.compile(r"(?:\[(?P<v6>[\da-fA-F:]+)\]|(?P<name>[\w.-]+))(?::(?P<port>\d{1,5}))?")
+_SHAPES = {
+    None: ("HOST:PORT/DB", r"/?(?P<db>\d*)(?P<service>)"),
+    "sentinel": ("HOST:PORT,HOST:PORT/NAME/DB", r"/(?P<service>[^/]+)/?(?P<db>\d*)"),
+    "cluster": ("HOST:PORT,HOST:PORT", r"/?(?P<db>0?)(?P<service>)"),
+}
+_TLS_FILES = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
+_OPTIONS = ("prefix", "sentinel_password", *_TLS_FILES)
+
+
+@dataclass(frozen=True)
+class RedisUrl:
+    name: str  # the URL without credentials and options
+    topology: str | None
+    hosts: list[tuple[str, int]]
+    service: str  # the primary's name, to Sentinels
+    db: int
+    prefix: str
+    tls: dict[str, str] | None
+    user: str | None
+    password: str | None = field(repr=False)
+    sentinel_password: str | None = field(repr=False)
+
+
+def parse_redis_url(url: str) -> RedisUrl:
+    if not (found := _URL.fullmatch(url)):
+        raise ValueError("write redis://, redis+sentinel:// or redis+cluster:// and the hosts")
+    scheme, topology, path = found["scheme"], found["topology"], found["path"] or ""
+    shape, pattern = _SHAPES[topology]
+    place = re.fullmatch(pattern, path)
+    hosts = [_HOST.fullmatch(host) for host in found["hosts"].split(",")]
+    port = 26379 if topology == "sentinel" else 6379
+    addresses = [(h["v6"] or h["name"], int(h["port"] or port)) for h in hosts if h]
+    if not place or not all(hosts) or (len(hosts) > 1 and not topology):
+        raise ValueError(f"write {scheme}://{shape}")
+    if any(port > 65535 for _, port in addresses):
+        raise ValueError("a port is at most 65535")
+    options = dict(parse_qsl(found["query"] or ""))
+    if not options.keys() <= set(_OPTIONS):
+        raise ValueError(f"the options after ? are {', '.join(_OPTIONS)}")
+    if not re.fullmatch(r"[\w.:-]+", prefix := options.get("prefix", "detproxy")):
+        raise ValueError("a prefix has only letters, digits and . : _ -")
+    files = {name: options[name] for name in _TLS_FILES if name in options}
+    if files and found["base"] != "rediss":
+        raise ValueError("certificates need a URL that begins with rediss")
+    for name, file in files.items():
+        if not Path(file).is_file():
+            raise ValueError(f"{name}: {file} is no file")
+    return RedisUrl(
+        name=f"{scheme}://{found['hosts']}{path}",
+        topology=topology,
+        hosts=addresses,
+        service=place["service"],
+        db=int(place["db"] or 0),
+        prefix=prefix,
+        tls=files if found["base"] == "rediss" else None,
+        user=unquote(found["user"] or "") or None,
+        password=unquote(found["password"] or "") or None,
+        sentinel_password=options.get("sentinel_password"),
+    )

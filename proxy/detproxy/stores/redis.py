@@ -1,0 +1,202 @@
+"""The store for fleets.
+
+    PREFIX:{KEY}:pin     a string: the record
+    PREFIX:{KEY}:lease   a hash: holder, and failed
+
+The braces keep both in one cluster slot, so that a script can change them together.
+"""
+
+from collections.abc import AsyncIterator, Awaitable, Iterator, Sequence
+from contextlib import AsyncExitStack, contextmanager, suppress
+from typing import Any
+
+from redis.asyncio import Redis, RedisCluster
+from redis.exceptions import (
+    AuthenticationError,
+    ReadOnlyError,
+    RedisClusterException,
+    RedisError,
+)
+
+from detproxy.config.redis_url import RedisUrl
+from detproxy.stores.contract import BATCH, Lease, Store, Stored, StoreError, Usage
+from detproxy.stores.redis_client import connect
+from detproxy.stores.redis_risks import risks
+
+# MGET, since it reads a key of another type as missing, which a commit then replaces.
+_RECORD = "local record = redis.call('MGET', KEYS[1])[1]\nif record then return record end\n"
+_HOLDER = "if redis.call('HGET', KEYS[2], 'holder') ~= ARGV[1] then return false end\n"
+
+_LEASE = f"""{_RECORD}
+if redis.call('HSETNX', KEYS[2], 'holder', ARGV[1]) == 1 then
+    redis.call('PEXPIRE', KEYS[2], ARGV[2])
+end
+return redis.call('HMGET', KEYS[2], 'holder', 'failed')"""
+
+_RENEW = f"{_HOLDER}return redis.call('PEXPIRE', KEYS[2], ARGV[2])"
+
+# HDEL first: a full server refuses a script only at its first write, and this one must go through.
+_RELEASE = f"""{_HOLDER}
+local left = redis.call('PTTL', KEYS[2])
+redis.call('HDEL', KEYS[2], 'holder')
+if ARGV[2] == '1' then
+    redis.call('HSET', KEYS[2], 'failed', ARGV[1])
+    redis.call('PEXPIRE', KEYS[2], left)
+end"""
+
+_COMMIT = f"""{_RECORD}{_HOLDER}
+redis.call('SET', KEYS[1], ARGV[2])
+if ARGV[3] ~= '0' then redis.call('PEXPIRE', KEYS[1], ARGV[3]) end
+return redis.call('DEL', KEYS[2])"""
+
+_ADD = f"""{_RECORD}
+redis.call('SET', KEYS[1], ARGV[1])
+if ARGV[2] ~= '0' then redis.call('PEXPIRE', KEYS[1], ARGV[2]) end"""
+
+_FETCH = "return {redis.call('MGET', KEYS[1])[1], redis.call('PTTL', KEYS[1])}"
+
+_DISCARD = "if redis.call('GET', KEYS[1]) == ARGV[1] then redis.call('DEL', KEYS[1]) end"
+
+
+class RedisStore(Store):
+    timeout = 0.25
+
+    def __init__(self, url: RedisUrl, password: str | None) -> None:
+        self.name = url.name
+        self._prefix = url.prefix
+        self._stack = AsyncExitStack()
+        self._client: Any = connect(url, password, self._stack)
+
+    async def open(self, *, create: bool = True) -> None:
+        pass  # a server that is down at the start is an outage like any other
+
+    async def close(self) -> None:
+        await self._stack.aclose()
+
+    async def get(self, key: str) -> bytes | None:
+        (record,) = await self._ask(self._client.mget([self._pin(key)]))
+        return None if record is None else bytes(record)
+
+    async def lease(self, key: str, holder: str, seconds: float) -> bytes | Lease:
+        found = await self._script(_LEASE, key, holder, _milliseconds(seconds))
+        return found if isinstance(found, bytes) else Lease(*((f or b"").decode() for f in found))
+
+    async def renew(self, key: str, holder: str, seconds: float) -> bool:
+        return bool(await self._script(_RENEW, key, holder, _milliseconds(seconds)))
+
+    async def release(self, key: str, holder: str, *, failed: bool = False) -> None:
+        await self._script(_RELEASE, key, holder, int(failed))
+
+    async def commit(self, key: str, holder: str, record: bytes, ttl: float | None) -> bytes | None:
+        found = await self._script(_COMMIT, key, holder, record, _milliseconds(ttl))
+        return record if isinstance(found, int) else found
+
+    async def discard(self, key: str, record: bytes) -> None:
+        await self._script(_DISCARD, key, record)
+
+    async def scan(self) -> AsyncIterator[list[Stored]]:
+        async for names in self._names(self._pin("*")):
+            keys = [name.rpartition(b"{")[2].partition(b"}")[0].decode() for name in names]
+            yield await self.fetch(keys)
+
+    async def fetch(self, keys: Sequence[str]) -> list[Stored]:
+        found = await self._each(_FETCH, [(key,) for key in keys])
+        return [
+            Stored(key, record, _seconds(ttl))
+            for key, (record, ttl) in zip(keys, found, strict=True)
+            if record is not None
+        ]
+
+    async def add(self, records: Sequence[Stored]) -> list[bytes | None]:
+        return await self._each(_ADD, [(r.key, r.record, _milliseconds(r.ttl)) for r in records])
+
+    async def drop_leases(self, keys: Sequence[str] | None) -> None:
+        if keys is None:
+            async for names in self._names(self._lease("*")):
+                await self._ask(self._client.delete(*names))
+        elif keys:
+            await self._ask(self._client.delete(*map(self._lease, keys)))
+
+    async def remove(self, keys: Sequence[str]) -> int:
+        return int(await self._ask(self._client.delete(*map(self._pin, keys)))) if keys else 0
+
+    async def usage(self) -> Usage:
+        servers = await self._everywhere("INFO")
+        fields = ("used_memory", "maxmemory", "evicted_keys")
+        return Usage(*(sum(int(info.get(field, 0)) for info in servers) for field in fields))
+
+    async def warnings(self) -> list[str]:
+        servers = await self._everywhere("INFO")
+        if isinstance(self._client, Redis) and servers[0].get("cluster_enabled"):
+            raise StoreError(f"{self.name} is part of a cluster: write redis+cluster://")
+        fsync = None
+        with suppress(StoreError):  # hosted servers refuse CONFIG
+            fsync = (await self._everywhere("CONFIG GET", "appendfsync"))[0].get("appendfsync")
+        return sorted({risk for info in servers for risk in risks(info, fsync)})
+
+    def _pin(self, key: str) -> str:
+        return f"{self._prefix}:{{{key}}}:pin"
+
+    def _lease(self, key: str) -> str:
+        return f"{self._prefix}:{{{key}}}:lease"
+
+    def _eval(self, script: str, key: str, *arguments: object) -> tuple[object, ...]:
+        # EVAL and not EVALSHA: the scripts are short, and no failover can make them unknown.
+        return "EVAL", script, 2, self._pin(key), self._lease(key), *arguments
+
+    async def _script(self, script: str, key: str, *arguments: object) -> Any:
+        return await self._ask(self._client.execute_command(*self._eval(script, key, *arguments)))
+
+    async def _each(self, script: str, calls: Sequence[tuple[Any, ...]]) -> list[Any]:
+        pipeline = self._client.pipeline(transaction=False)
+        for call in calls:
+            pipeline.execute_command(*self._eval(script, *call))
+        return list(await self._ask(pipeline.execute()))
+
+    async def _names(self, pattern: str) -> AsyncIterator[list[bytes]]:
+        names = []
+        with self._translated():
+            async for name in self._client.scan_iter(pattern, 1000):
+                names.append(name)
+                if len(names) == BATCH:
+                    yield names
+                    names = []
+        if names:
+            yield names
+
+    async def _everywhere(self, *command: str) -> list[Any]:
+        """The reply of each primary."""
+        client = self._client
+        if not isinstance(client, RedisCluster):
+            return [await self._ask(client.execute_command(*command))]
+        await self._ask(client.initialize())
+        nodes = client.get_primaries()
+        return [await self._ask(client.execute_command(*command, target_nodes=n)) for n in nodes]
+
+    async def _ask(self, command: Awaitable[Any]) -> Any:
+        with self._translated():
+            try:
+                return await command
+            except ReadOnlyError:
+                if isinstance(self._client, Redis):  # its name may point to a new primary by now
+                    await self._client.connection_pool.disconnect(inuse_connections=False)
+                raise
+
+    @contextmanager
+    def _translated(self) -> Iterator[None]:
+        try:
+            yield
+        except AuthenticationError:
+            raise StoreError(f"{self.name}: the password is wrong or missing") from None
+        except (RedisError, RedisClusterException, OSError) as error:
+            # A pipeline's error begins by quoting its command, which holds an answer.
+            why = str(error).rpartition("caused error: ")[2][:200] or type(error).__name__
+            raise StoreError(f"{self.name}: {why}") from None
+
+
+def _milliseconds(seconds: float | None) -> int:
+    return max(round(seconds * 1000), 1) if seconds else 0
+
+
+def _seconds(milliseconds: int) -> float | None:
+    return None if milliseconds == -1 else max(milliseconds, 1) / 1000

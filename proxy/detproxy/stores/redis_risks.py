@@ -1,0 +1,19 @@
+"""How a Redis server's settings can lose pins."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+
+def risks(info: Mapping[str, Any], appendfsync: str | None) -> Iterator[str]:
+    """From a server's INFO, and its `appendfsync` where it lets that be read."""
+    if not info.get("aof_enabled"):
+        yield "appendonly is off, so a restart loses the pins since the last snapshot, or all"
+    elif appendfsync not in (None, "always"):
+        yield f"appendfsync is {appendfsync}, so a power cut loses the newest pins"
+    policy = str(info.get("maxmemory_policy"))
+    if info.get("maxmemory") and policy.startswith("allkeys"):
+        yield f"maxmemory-policy is {policy}, so pins are evicted at maxmemory"
+    elif info.get("maxmemory") and policy.startswith("volatile"):
+        yield f"maxmemory-policy is {policy}, so leases and pins with a ttl can be evicted"
+    if info.get("connected_slaves"):
+        yield "replication is asynchronous, so a failover can lose the newest pins"
