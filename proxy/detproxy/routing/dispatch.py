@@ -29,7 +29,7 @@ class Dispatcher:
         self.monitor = monitor
         self.placement = Placement(backend, strict, metrics)
         self.budget = RetryBudget(lambda: sum(r.outstanding for r in backend.replicas))
-        monitor.on_news = self.placement.queue.advance
+        monitor.on_news = self.placement.queue.review
         self._tasks = tasks
         self._retries = metrics.retries.labels(backend.name)
 
@@ -60,16 +60,20 @@ class Dispatcher:
                         self._retries.inc()
                         avoided = replica
                         continue
-                    if _queues(replica, needs) and await visit.turned_away(needs.stream):
-                        self.placement.rest(replica)
-                        continue
+                    if _queues(replica, needs):
+                        if await visit.turned_away(needs.stream):
+                            self.placement.rest(replica)
+                            continue
+                        replica.room += 1
+                        self.placement.queue.advance()
                     held.close()
                     yield visit
                     return
 
     def _visit(self, replica: Replica, needs: Needs) -> Visit:
         def on_end(visit: Visit) -> None:
-            if needs.repeatable and (visit.status or visit.error):
+            telling = not visit.error.ours if visit.error else visit.status
+            if needs.repeatable and telling:
                 self.monitor.observe(replica, failed=bool(visit.error) or visit.status in _FAILURES)
             if needs.strictness is not Strictness.EXEMPT:
                 replica.leave()

@@ -23,7 +23,7 @@ class Members:
         self._known: dict[Place, Replica] = {}
 
     async def current(self) -> list[Replica]:
-        """A replica stays the same object for as long as it is named."""
+        """A replica stays the same object for as long as it is named, or has requests."""
         settings, found = self._settings, {}
         for pool, sources in (("shared", settings.upstream), ("strict", settings.strict.replicas)):
             for source in sources:
@@ -31,10 +31,12 @@ class Members:
                 for url in await self._resolve(source) if host else [source]:
                     place = Place(settings.name, pool, url)
                     found[place] = self._known.get(place) or self._admit(place, host)
-        for place in self._known.keys() - found.keys():
+        # A busy pod can drop out of DNS and return. As a new solo replica it would seem free.
+        busy = {place: replica for place, replica in self._known.items() if replica.outstanding}
+        for place in self._known.keys() - found.keys() - busy.keys():
             logs.info("a replica has left", **place._asdict())
             self._metrics.forget(place._asdict())
-        self._known = found
+        self._known = busy | found
         return list(found.values())
 
     def _admit(self, place: Place, host: str | None) -> Replica:

@@ -61,6 +61,7 @@ class Monitor:
             replica.ejected_until = monotonic() + seconds
             replica.times_ejected.inc()
             logs.warning("a replica is ejected", **replica.place._asdict(), seconds=seconds)
+            self.on_news()
 
     async def confirms(self, replica: Replica, model: str, expected: str | None) -> bool:
         """Whether the replica, asked after a generation, still has the identity it had before."""

@@ -16,7 +16,9 @@ _REST = 0.01, 0.05  # uneven, so that instances which share a replica do not kee
 
 class Placement:
     def __init__(self, backend: Backend, strict: Strict, metrics: Metrics) -> None:
-        self.queue = StrictQueue(strict.queue)
+        self.queue = StrictQueue(
+            strict.queue, lambda: any(r.strict and r.free for r in backend.replicas)
+        )
         self._backend = backend
         self._strict = strict
         self._waits = metrics.strict_wait.labels(backend.name)
@@ -48,7 +50,8 @@ class Placement:
         if preferred:
             if replica := await self.queue.take(ticket, sound_strict_pool, self._strict.wait):
                 return replica
-            self._spills.inc()
+            self._spills.inc(not ticket.spilled)  # once, however often it is retried
+            ticket.spilled = True
         replica = self._least_busy(needs, avoided, strict=False)
         replica.enter()
         return replica
@@ -62,6 +65,7 @@ class Placement:
 
         self._requeues.inc()
         replica.resting = True
+        replica.room = replica.outstanding
         asyncio.get_running_loop().call_later(random.uniform(*_REST), wake)
 
     def note_wait(self, ticket: Ticket) -> None:

@@ -18,6 +18,7 @@ class Ticket:
 
     arrived: float = field(default_factory=monotonic)
     waited: float | None = None  # once it has been in line
+    spilled: bool = False
 
 
 class _Waiter(NamedTuple):
@@ -27,8 +28,9 @@ class _Waiter(NamedTuple):
 
 
 class StrictQueue:
-    def __init__(self, places: int) -> None:
+    def __init__(self, places: int, any_free: Callable[[], bool]) -> None:
         self._places = places
+        self._any_free = any_free
         self._line: list[_Waiter] = []
 
     def __len__(self) -> int:
@@ -37,7 +39,7 @@ class StrictQueue:
     async def take(self, ticket: Ticket, candidates: Candidates, limit: float) -> Replica | None:
         """A replica, already entered. None if the line is full, time is up or none would do."""
         returning, left = ticket.waited is not None, ticket.arrived + limit - monotonic()
-        if returning and left <= 0:
+        if (returning and left <= 0) or not candidates():
             return None
         turn: asyncio.Future[Replica | None] = asyncio.get_running_loop().create_future()
         waiter = _Waiter(ticket.arrived, candidates, turn)
@@ -58,16 +60,26 @@ class StrictQueue:
         return turn.result() if turn.done() else None
 
     def advance(self) -> None:
-        """Gives free replicas to those who wait. Called whenever a replica's state has changed."""
-        waiting = []
-        for waiter in self._line:
-            candidates = waiter.candidates()
-            if free := [replica for replica in candidates if replica.free]:
-                replica = min(free, key=lambda replica: replica.load)
-                replica.enter()
-                waiter.turn.set_result(replica)
-            elif candidates:
-                waiting.append(waiter)
+        """Gives free replicas to those who wait, and looks no further once all are taken."""
+        at = 0
+        while at < len(self._line) and self._any_free():
+            if _served(self._line[at]):
+                del self._line[at]
             else:
-                waiter.turn.set_result(None)
-        self._line = waiting
+                at += 1
+
+    def review(self) -> None:
+        """After news of the replicas, which may leave anyone with none that would do."""
+        self._line = [waiter for waiter in self._line if not _served(waiter)]
+
+
+def _served(waiter: _Waiter) -> bool:
+    """Ends the wait, unless every replica that would do is taken."""
+    candidates = waiter.candidates()
+    replica = min((r for r in candidates if r.free), key=lambda r: r.load, default=None)
+    if replica:
+        replica.enter()
+    elif candidates:
+        return False
+    waiter.turn.set_result(replica)
+    return True

@@ -1,5 +1,6 @@
 """One engine process, and what is known about it."""
 
+from math import inf
 from time import monotonic
 from typing import NamedTuple
 
@@ -32,6 +33,8 @@ class Replica:
 
         self.outstanding = 0
         self.resting = False  # it has just turned a request away
+        # Set by a refusal and raised by each acceptance, so that the line does not rush it at once.
+        self.room = inf
         self.failures = 0  # in a row
         self.ejections = 0  # since its last success
         self.ejected_until = 0.0
@@ -56,7 +59,7 @@ class Replica:
 
     @property
     def free(self) -> bool:
-        return not (self.resting or (self.solo and self.outstanding))
+        return not self.resting and self.outstanding < (1 if self.solo else self.room)
 
     @property
     def load(self) -> tuple[int, float]:
