@@ -45,7 +45,7 @@ async def test_requests_that_mean_the_same_share_a_pin_across_clients_and_forms(
     start_engine, start_proxy, kind, understands, pins, relayed
 ):
     engine = await start_engine(kind, script=answer)
-    proxy = await start_proxy(engine)
+    proxy = await start_proxy(strict=[engine.url])  # or TGI's prefill logprobs go unpinned
     rows_by_key, rows_by_text, rows_by_reason = (defaultdict(list) for _ in range(3))
 
     for row, request in enumerate(CLIENT_REQUESTS):

@@ -26,7 +26,10 @@ async def engine(start_engine, case):
 
 @pytest.fixture
 async def proxy(start_proxy, engine, case):
-    return await start_proxy(engine, engine=case["engine"], store="memory://")
+    # TGI's prefill logprobs are pinned only from a strict pool.
+    prefill = (case["body"].get("parameters") or {}).get("decoder_input_details")
+    pool = "strict" if prefill else "upstream"
+    return await start_proxy(engine=case["engine"], store="memory://", **{pool: [engine.url]})
 
 
 def with_another_seed(case):

@@ -1,0 +1,126 @@
+"""`detproxy drain` and SIGTERM."""
+
+import asyncio
+import signal
+import stat
+
+import pytest
+
+from tests.support.client import eventually
+from tests.support.process import detproxy
+
+TOKEN = {"Authorization": "Bearer sesame"}
+
+
+async def draining(proxy):
+    async def unready():
+        return (await proxy.admin("/-/ready")).status == 503
+
+    await eventually(unready, "readiness to fail")
+
+
+async def mid_stream(proxy, engine, **fields):
+    caller = proxy.stream(**fields)
+    call = await engine.hold().next_call()
+    await call.send("Hel")
+    await caller.receives("Hel")
+    return caller, call
+
+
+def drain_command(proxy, **env):
+    return detproxy("drain", "--admin", proxy.admin_url.removeprefix("http://"), env=env)
+
+
+async def test_the_command_fails_readiness_and_waits_for_a_stream(proxy, engine):
+    caller, call = await mid_stream(proxy, engine)
+    command = asyncio.create_task(drain_command(proxy))
+    await draining(proxy)
+    await call.finish("lo")
+    done = await command
+
+    assert (done.returncode, done.stdout, (await caller).text) == (0, "drained\n", "Hello")
+    later = await proxy.post()
+    assert (later.cache_status, later.headers["Connection"]) == ("hit", "close")
+    assert (await proxy.admin("/-/healthy")).status == 200
+
+
+async def test_the_token_is_generated_for_its_owner_alone_and_is_needed(proxy, tmp_path):
+    (file,) = tmp_path.rglob("admin-token")
+    assert stat.S_IMODE(file.stat().st_mode) == 0o600
+
+    assert (await proxy.admin("/-/drain", "POST")).status == 401
+    done = await drain_command(proxy, DETPROXY_ADMIN_TOKEN="wrong")
+    assert (done.returncode, "401" in done.stderr) == (2, True)
+    assert (await proxy.admin("/-/ready")).status == 200
+
+
+async def test_a_bad_settle_time_drains_nothing(engine, start_proxy):
+    proxy = await start_proxy(engine, admin_token="sesame")
+
+    assert (await proxy.admin("/-/drain?settle=soon", "POST", headers=TOKEN)).status == 400
+    assert (await proxy.admin("/-/ready")).status == 200
+
+
+async def test_settling_waits_for_a_request_that_comes_late(engine, start_proxy):
+    proxy = await start_proxy(engine, admin_token="sesame", timeouts={"drain": 0.6})
+    drain = proxy.admin("/-/drain?settle=0.5s", "POST", headers=TOKEN)
+    await draining(proxy)
+    await mid_stream(proxy, engine)
+
+    assert (await drain).json == {"cut": 1}
+
+
+async def test_the_deadline_cuts_what_still_runs_and_releases_its_lease(engine, start_proxy):
+    timeouts = {"drain": 0.05, "lease": 600}
+    proxy = await start_proxy(engine, admin_token="sesame", timeouts=timeouts)
+    other = await start_proxy(engine)
+    pinnable, call = await mid_stream(proxy, engine)
+    relayed, _ = await mid_stream(proxy, engine, temperature=1)
+    waiting = other.post()
+    await other.until("flights", 1)
+
+    assert (await proxy.admin("/-/drain", "POST", headers=TOKEN)).json == {"cut": 2}
+    assert "error" in (await pinnable).events[-1]
+    assert (await relayed).cut
+    await call.hung_up.wait()
+    await (await engine.next_call()).finish("Taken over")
+    assert (await waiting).cache_status == "fwd=miss; stored"
+
+
+async def test_the_deadline_empties_the_strict_queue(engine, start_proxy):
+    proxy = await start_proxy(strict=[engine.url], admin_token="sesame", timeouts={"drain": 0.05})
+    await mid_stream(proxy, engine)
+    queued = proxy.post(max_tokens=1)
+    await proxy.until("strict_queue_depth", 1)
+    await proxy.admin("/-/drain", "POST", headers=TOKEN)
+
+    assert (await queued).status == 503
+    assert await proxy.metric("strict_queue_depth") == 0
+    assert len(engine.calls) == 1
+
+
+@pytest.fixture
+async def terminated(engine, spawn_proxy):
+    """A process that got SIGTERM in the middle of a stream."""
+    proxy = await spawn_proxy("--upstream", engine.url)
+    caller, call = await mid_stream(proxy, engine)
+    proxy.process.send_signal(signal.SIGTERM)
+    await draining(proxy)
+    return proxy, caller, call
+
+
+async def test_sigterm_lets_a_stream_finish_and_be_pinned(terminated, engine, start_proxy):
+    proxy, caller, call = terminated
+    await call.finish("lo")
+
+    assert ((await caller).text, await proxy.exited()) == ("Hello", 0)
+    assert (await (await start_proxy(engine)).post(determinism="only-pinned")).text == "Hello"
+
+
+async def test_a_second_signal_exits_without_waiting(terminated):
+    proxy, caller, _ = terminated
+    proxy.process.send_signal(signal.SIGTERM)
+
+    assert await proxy.exited() == 0
+    assert (await caller).cut
+    assert "the drain's deadline has passed" not in [line["message"] for line in proxy.log]
