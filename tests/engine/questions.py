@@ -10,6 +10,14 @@ def user(text):
 GREEDY = {"model": "smol.gguf", "temperature": 0}
 QUESTION = GREEDY | {"messages": user("Name three colours."), "max_tokens": 12}
 
+# Open-ended, so that a near tie between two tokens is likely.
+PROMPTS = (
+    "What is the capital of France, and why is it famous?",
+    "Write an email asking my manager for a day off.",
+    "Explain how a hash table works.",
+    "Write a merge sort in Python.",
+)
+
 CITIES = ["Paris", "Tokyo"]
 CITY = {
     "type": "object",

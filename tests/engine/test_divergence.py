@@ -5,14 +5,8 @@ import random
 
 import pytest
 
-from tests.engine.questions import GREEDY, user
+from tests.engine.questions import GREEDY, PROMPTS, user
 
-PROMPTS = (
-    "What is the capital of France, and why is it famous?",
-    "Write an email asking my manager for a day off.",
-    "Explain how a hash table works.",
-    "Write a merge sort in Python.",
-)
 REPEATS, CALLERS, TOKENS = 8, 6, 64
 
 
