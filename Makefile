@@ -7,14 +7,15 @@ export PATH := $(CURDIR)/.tools/bin:$(PATH)
 demo: .venv/.run  ## Show one answer through the proxy beside many from a simulated engine
 	$(BIN)/detproxy demo
 
-test: .venv/.dev .tools/bin/redis-server  ## Unit tests, and scenarios against the real proxy and a scripted engine
+test: .venv/.dev .tools/bin/redis-server .tools/bin/valkey-server  ## Unit tests, and scenarios against the real proxy and a scripted engine
 	$(BIN)/pytest -q -n 3
 
 test-engine: .venv/.dev .tools/bin/llama-server .tools/smol.gguf  ## Real clients, real llama.cpp
 	$(BIN)/pytest -q tests/engine
 
-bench: .venv/.run .tools/bin/nginx .tools/bin/wrk  ## Hits a second, beside nginx and bare aiohttp
+bench: .venv/.run .tools/bin/nginx .tools/bin/wrk  ## Hits a second, and how busy a solo replica is kept
 	$(BIN)/python -m benchmarks.hits
+	$(BIN)/python -m benchmarks.solo
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

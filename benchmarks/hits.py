@@ -13,7 +13,7 @@ from benchmarks.load import HEADERS, PATH, chat_bodies, requests_a_second
 from benchmarks.machine import Void
 from benchmarks.origin import ANSWER
 
-PROMPT_KB = (1, 16, 64)  # not KiB: nginx never hits once a key and its headers pass 65,535 bytes
+PROMPT_KB = (1, 16, 64)  # not KiB: nginx's cache files hold the key's end as a 16-bit offset
 PROMPTS = 100
 
 

@@ -11,6 +11,7 @@ import uvloop
 from aiohttp import web
 
 MODEL = "bench"
+MODELS = {"data": [{"id": MODEL, "object": "model"}]}
 MESSAGE = {"role": "assistant", "content": "A pin is the first sound answer. " * 16}
 ANSWER = json.dumps(
     {
@@ -35,7 +36,7 @@ async def serve(port: int) -> None:
             return web.Response(body=ANSWER, content_type="application/json")
         if request.path == "/calls":
             return web.json_response(calls)
-        return web.json_response({"data": [{"id": MODEL, "object": "model"}]})
+        return web.json_response(MODELS)
 
     runner = web.ServerRunner(web.Server(handle, access_log=None))
     await runner.setup()
