@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from time import monotonic
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from detproxy import logs
 from detproxy.metrics import Metrics
@@ -13,7 +13,9 @@ from detproxy.tasks import Tasks
 T = TypeVar("T")
 
 _AT_ONCE = 32
-_STEPS = 5  # the limit is waited out in steps, so that a stall of this process costs only one
+_MOST_UNANSWERED = 512  # counting those that were given up on
+_STEPS = 5
+_LATE_STEP = 0.25  # what a step that ended late counts for
 _RECOVERY = 3  # seconds without a failure: a full store fails writes between reads that succeed
 
 
@@ -25,7 +27,9 @@ class StoreCalls:
         self._metrics = metrics
         self._tasks = tasks
         self._slots = asyncio.Semaphore(_AT_ONCE)
+        self._unanswered: set[asyncio.Task[Any]] = set()
         self._answered = 0
+        self._stalls = 0  # calls that ran out of time while no other was answered
         self._failed = 0.0
         metrics.store_up.set_function(lambda: self.up)
 
@@ -47,32 +51,40 @@ class StoreCalls:
         return result
 
     async def _within_limit(self, call: Callable[[], Awaitable[T]]) -> T:
-        sent = False
+        """A wait in a line that moves is our own load, so only a stall of the store ends it."""
 
-        async def in_turn() -> T:
-            nonlocal sent
-            async with self._slots:
-                sent = True
-                result = await call()
+        async def send() -> T:
+            result = await call()
             self._answered += 1
             return result
 
-        task, steps = self._tasks.spawn(in_turn()), _STEPS
+        stalls = self._stalls
+        async with self._slots:
+            if stalls == self._stalls and len(self._unanswered) < _MOST_UNANSWERED:
+                answered, task = self._answered, self._tasks.spawn(send())
+                # One that we give up on runs on, so that the client library sees how it ends.
+                self._unanswered.add(task)
+                task.add_done_callback(self._forget)
+                await self._wait(task)
+                if task.done():
+                    return task.result()
+                self._stalls += answered == self._answered
+        raise StoreError(f"no answer in {self._timeout:g} s")
+
+    async def _wait(self, task: asyncio.Task[Any]) -> None:
+        """In steps, since one that ends late shows that this process is slow, not the store."""
+        step, left = self._timeout / _STEPS, float(_STEPS)
         try:
-            while steps and not task.done():
-                answered = self._answered
-                await asyncio.wait([task], timeout=self._timeout / _STEPS)
-                # A wait in a line that moves is our own load, and no fault of the store.
-                steps -= sent or answered == self._answered
+            while left > 0 and not task.done():
+                began = monotonic()
+                await asyncio.wait([task], timeout=step)
+                left -= 1 if monotonic() - began < 1.5 * step else _LATE_STEP
         except asyncio.CancelledError:
-            if sent:  # or the release of a lease could overtake its taking
-                await asyncio.wait([task], timeout=self._timeout)
+            # Or the release of a lease could overtake its taking.
+            await asyncio.wait([task], timeout=self._timeout)
             raise
-        finally:
-            # One that was sent runs on, so that the client library sees how it ends.
-            task.add_done_callback(lambda _: task.cancelled() or task.exception())
-            if not sent:
-                task.cancel()
-        if not task.done():
-            raise StoreError(f"no answer in {self._timeout:g} s")
-        return task.result()
+
+    def _forget(self, task: asyncio.Task[Any]) -> None:
+        self._unanswered.remove(task)
+        if not task.cancelled():
+            task.exception()  # or asyncio would log it as never retrieved
