@@ -1,13 +1,12 @@
 """Real Redis servers on free loopback ports."""
 
-import asyncio
 import random
 import shutil
 import signal
 import socket
 from contextlib import suppress
 from pathlib import Path
-from subprocess import DEVNULL
+from subprocess import DEVNULL, Popen
 
 from redis.asyncio import Redis
 from redis.asyncio.retry import Retry
@@ -41,15 +40,13 @@ class RedisServer:
         (self._folder / "server.conf").write_text(config)
 
     async def start(self):
-        self.process = await asyncio.create_subprocess_exec(
-            *(self._program, "server.conf", "--bind", "127.0.0.1", "--port", str(self.port)),
-            *map(str, self._options),
-            cwd=self._folder,
-            stdout=DEVNULL,
-        )
+        place = ("--bind", "127.0.0.1", "--port", self.port)
+        command = map(str, (self._program, "server.conf", *place, *self._options))
+        # Tied to no event loop, so that tests can share a server.
+        self.process = Popen(list(command), cwd=self._folder, stdout=DEVNULL)  # noqa: ASYNC220
 
         async def answers():
-            assert self.process.returncode is None, "the server did not start"
+            assert self.process.poll() is None, "the server did not start"
             with suppress(RedisError):
                 return await self.command("PING")
 
@@ -67,9 +64,9 @@ class RedisServer:
         self.process.send_signal(signal.SIGCONT)
 
     async def kill(self):
-        if self.process and self.process.returncode is None:
+        if self.process:
             self.process.kill()
-            await self.process.wait()
+            self.process.wait()
 
 
 async def cluster_of(start_redis, size=3):
@@ -83,9 +80,10 @@ async def cluster_of(start_redis, size=3):
             await node.command("CLUSTER", "MEET", "127.0.0.1", other.port, bus)
 
     async def formed():
-        return all(["cluster_state:ok" in await node.command("CLUSTER", "INFO") for node in nodes])
+        states = [await node.command("CLUSTER INFO") for node in nodes]
+        return all(state["cluster_state"] == "ok" for state in states)
 
-    await eventually(formed)
+    await eventually(formed, "the cluster")
     return nodes, "redis+cluster://" + ",".join(f"127.0.0.1:{node.port}" for node in nodes)
 
 

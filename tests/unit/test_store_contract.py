@@ -1,21 +1,47 @@
 """What every store promises."""
 
 import asyncio
+import secrets
+from contextlib import AsyncExitStack
 
 import pytest
+import uvloop
 
 from detproxy.stores import store_at
 from detproxy.stores.contract import BATCH, Lease, Stored
 from tests.support.client import eventually
+from tests.support.redis import RedisServer, cluster_of
 
 KEY, OTHER = "a" * 64, "b" * 64
 LONG, BRIEF = 60, 0.05
 
 
-@pytest.fixture(params=["memory", "sqlite", "redis"])
-async def store(request, tmp_path, start_redis):
+@pytest.fixture(scope="module")
+def servers(tmp_path_factory):
+    """Their URLs. Tests share them, each under a prefix of its own."""
+    stack = AsyncExitStack()
+
+    async def start(*arguments, **options):
+        server = RedisServer(tmp_path_factory.mktemp("redis"), *arguments, **options)
+        stack.push_async_callback(server.kill)
+        await server.start()
+        return server
+
+    try:
+        yield {
+            "redis": uvloop.run(start()).url,
+            "valkey": uvloop.run(start(program="valkey-server")).url,
+            "cluster": uvloop.run(cluster_of(start))[1],
+        }
+    finally:
+        uvloop.run(stack.aclose())
+
+
+@pytest.fixture(params=["memory", "sqlite", "redis", "valkey", "cluster"])
+async def store(request, tmp_path, servers):
     urls = {"memory": "memory://", "sqlite": f"sqlite:///{tmp_path}/pins.db"}
-    store = store_at(urls.get(request.param) or (await start_redis()).url)
+    urls |= {kind: f"{url}?prefix={secrets.token_hex(4)}" for kind, url in servers.items()}
+    store = store_at(urls[request.param])
     await store.open()
     yield store
     await store.close()

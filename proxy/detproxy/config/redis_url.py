@@ -10,7 +10,10 @@ _URL = re.compile(
     r"(?:(?P<user>[^:@/]*)(?::(?P<password>.*))?@)?"
     r"(?P<hosts>[^/?@]+)(?P<path>/[^?@]*)?(?:\?(?P<query>[^@]*))?"
 )
-_HOST = re.compile(r"(?:\[(?P<v6>[\da-fA-F:]+)\]|(?P<name>[\w.-]+))(?::(?P<port>\d{1,5}))?")
+_NAME = r"[\w-]{1,63}(?:\.[\w-]{1,63})*\.?"  # the resolver raises no OSError on other labels
+_HOST = re.compile(
+    rf"(?:\[(?P<v6>[\da-fA-F:]+)\]|(?P<name>{_NAME}))(?::(?P<port>\d{{1,5}}))?", re.A
+)
 _SHAPES = {
     None: ("HOST:PORT/DB", r"/?(?P<db>\d*)(?P<service>)"),
     "sentinel": ("HOST:PORT,HOST:PORT/NAME/DB", r"/(?P<service>[^/]+)/?(?P<db>\d*)"),
@@ -45,9 +48,10 @@ def parse_redis_url(url: str) -> RedisUrl:
     addresses = [(h["v6"] or h["name"], int(h["port"] or port)) for h in hosts if h]
     if not place or not all(hosts) or (len(hosts) > 1 and not topology):
         raise ValueError(f"write {scheme}://{shape}")
-    if any(port > 65535 for _, port in addresses):
-        raise ValueError("a port is at most 65535")
-    options = dict(parse_qsl(found["query"] or ""))
+    if not all(0 < port <= 65535 for _, port in addresses):
+        raise ValueError("a port is from 1 to 65535")
+    query = (found["query"] or "").replace("+", "%2B")  # in a password or a path it is no space
+    options = dict(parse_qsl(query, keep_blank_values=True))
     if not options.keys() <= set(_OPTIONS):
         raise ValueError(f"the options after ? are {', '.join(_OPTIONS)}")
     if not re.fullmatch(r"[\w.:-]+", prefix := options.get("prefix", "detproxy")):

@@ -11,6 +11,7 @@ from contextlib import AsyncExitStack, contextmanager, suppress
 from typing import Any
 
 from redis.asyncio import Redis, RedisCluster
+from redis.asyncio.sentinel import MasterNotFoundError
 from redis.exceptions import (
     AuthenticationError,
     ReadOnlyError,
@@ -27,7 +28,12 @@ from detproxy.stores.redis_risks import risks
 _RECORD = "local record = redis.call('MGET', KEYS[1])[1]\nif record then return record end\n"
 _HOLDER = "if redis.call('HGET', KEYS[2], 'holder') ~= ARGV[1] then return false end\n"
 
+# Anything but a hash that expires is no lease, and would bar its key for good.
 _LEASE = f"""{_RECORD}
+local left = redis.call('PTTL', KEYS[2])
+if left == -1 or left >= 0 and redis.call('TYPE', KEYS[2]).ok ~= 'hash' then
+    redis.call('DEL', KEYS[2])
+end
 if redis.call('HSETNX', KEYS[2], 'holder', ARGV[1]) == 1 then
     redis.call('PEXPIRE', KEYS[2], ARGV[2])
 end
@@ -188,6 +194,9 @@ class RedisStore(Store):
             yield
         except AuthenticationError:
             raise StoreError(f"{self.name}: the password is wrong or missing") from None
+        except MasterNotFoundError:  # its text is a dump of each Sentinel's connection settings
+            why = "no Sentinel names a primary: check the hosts, the name and sentinel_password"
+            raise StoreError(f"{self.name}: {why}") from None
         except (RedisError, RedisClusterException, OSError) as error:
             # A pipeline's error begins by quoting its command, which holds an answer.
             why = str(error).rpartition("caused error: ")[2][:200] or type(error).__name__

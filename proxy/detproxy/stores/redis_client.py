@@ -19,9 +19,9 @@ _SENTINEL_TIMEOUT = 0.5
 
 def connect(url: RedisUrl, password: str | None, stack: AsyncExitStack) -> Redis | RedisCluster:
     """Connections are made on demand, and closed with the stack."""
-    common: dict[str, Any] = {"protocol": 2, "max_connections": 1024}
+    common: dict[str, Any] = {"protocol": 2, "max_connections": 1024, "driver_info": None}
     if url.tls is not None:
-        common |= {"ssl": True, **url.tls}
+        common |= {"ssl": True, "ssl_cert_reqs": "required", "ssl_check_hostname": True, **url.tls}
     options = common | _timeouts(_SOCKET_TIMEOUT)
     options |= {"username": url.user, "password": url.password or password}
     # Once more, for a connection that a restart has left stale. Every write can be repeated.
