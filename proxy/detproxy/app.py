@@ -9,7 +9,9 @@ from aiohttp import web
 from detproxy import __version__, logs
 from detproxy.config import Settings
 from detproxy.metrics import Metrics
+from detproxy.pinning.canaries import Canaries
 from detproxy.pinning.flights import Flights
+from detproxy.pinning.generation import Services
 from detproxy.pinning.planner import Planner
 from detproxy.routing.router import Router
 from detproxy.server.admin import admin_app
@@ -67,7 +69,8 @@ async def running(settings: Settings) -> AsyncIterator[Proxy]:
         stack.push_async_callback(tasks.close)  # before the store closes: flights release leases
 
         pins = Pins(store, settings, metrics, tasks)
-        flights = Flights(pins, settings.limits, metrics, tasks)
+        canaries = Canaries(settings.probe_interval, settings.limits.answer, metrics, tasks)
+        flights = Flights(pins, Services(canaries, settings.limits, metrics), tasks)
         gateway = Gateway(Planner(router, settings), pins, flights, settings, metrics)
         drain = Drain(gateway, flights, settings.timeouts.drain)
         proxy = Proxy(router, drain, _main_port(gateway))

@@ -67,6 +67,20 @@ class Metrics:
             "strict_requeues", "Requests that a busy strict replica sent back.", "backend"
         )
 
+        self.doubts = counter("doubts", "Answers that the guard doubted.", "backend", "sign")
+        self.second_opinions = counter(
+            "second_opinions",
+            "Suspect answers that were `replaced`, `confirmed` as the model's own, found to come "
+            "from a `broken` build, or left with `no_verdict`.",
+            *("backend", "result"),
+        )
+        self.canaries = counter(
+            "canaries", "Canaries that `passed`, `failed` or gave an `error`.", *replica, "result"
+        )
+        self.replica_distrusted = gauge(
+            "replica_distrusted", "1 from a failed canary until a good one.", *replica
+        )
+
         self.identity_weak = gauge(
             "identity_weak",
             "1 if new weights could get old pins: the engine names no digest, and no `revision` "

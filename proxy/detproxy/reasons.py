@@ -60,6 +60,15 @@ class Unpinned(Reason):
     MALFORMED = "malformed", "The answer does not have the shape of its dialect."
     ENCODED = "encoded", "The engine compressed the answer although it was asked not to."
     TOO_LARGE = "too_large", "The answer is larger than `limits.answer`."
+    CORRUPT_LOGPROBS = (
+        "corrupt_logprobs",
+        "A logprob is NaN or above zero, or the prompt's tokens have junk before their text.",
+    )
+    SUSPECT = (
+        "suspect",
+        "The answer looks degenerate, and had been streamed already or got no second opinion.",
+    )
+    DISTRUSTED = "distrusted", "The replica failed its canary, so its build is taken to be broken."
     IDENTITY_CHANGED = (
         "identity_changed",
         "After the generation, the replica did not confirm the model identity in the key.",

@@ -1,10 +1,14 @@
 """Output for people. Text from an engine or a store is shown, and never acts on the terminal."""
 
-from collections.abc import Callable, Iterator
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
+import click
+from rich import box
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
+from rich.table import Table
 
 
 def console() -> Console:
@@ -13,7 +17,26 @@ def console() -> Console:
 
 def printable(text: str, *, keep: str = "") -> str:
     """The text with its control characters spelt out, apart from those in `keep`."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() or c in keep else repr(c)[1:-1] for c in text)
+
+
+def warn(line: str) -> None:
+    click.echo(printable(line), err=True)
+
+
+def print_json(document: object) -> None:
+    click.echo(json.dumps(document, indent=2))  # in ASCII, so with every control character escaped
+
+
+def print_table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(*head, box=box.SIMPLE_HEAD)
+    for column in table.columns:
+        column.overflow = "fold"
+    for row in rows:
+        table.add_row(*(printable(str(cell)) for cell in row))
+    console().print(table)
 
 
 @contextmanager

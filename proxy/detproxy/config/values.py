@@ -90,7 +90,7 @@ def _upstream(value: str) -> str:
     return str(url).rstrip("/").removesuffix("/v1")
 
 
-def _store(value: str) -> str:
+def store_url(value: str) -> str:
     if (value := value.strip()).startswith("redis"):
         parse_redis_url(value)
     elif not re.fullmatch(r"sqlite:///.+|memory://", value):
@@ -128,7 +128,7 @@ Size = Annotated[int, Field(gt=0), BeforeValidator(_size)]
 Listen = Annotated[Address, PlainValidator(_address)]
 Secret = Annotated[str, PlainValidator(_secret)]
 Upstream = Annotated[str, AfterValidator(_upstream)]
-StoreUrl = Annotated[str, AfterValidator(_store)]
+StoreUrl = Annotated[str, AfterValidator(store_url)]
 ScopeRule = Annotated[str, AfterValidator(_scope)]
 Identity = Annotated[str, AfterValidator(_identity)]
 EngineName = Annotated[str, PlainValidator(lambda value: one_of(value, ["auto", *ENGINES]))]

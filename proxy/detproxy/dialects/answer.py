@@ -25,12 +25,27 @@ class Reply:
         return next((value for field, value in self.headers if field.lower() == name), "")
 
 
+class Token(NamedTuple):
+    id: int | None
+    text: str
+    logprob: float | None  # NaN where the engine wrote null, and None where it wrote nothing
+    top: Sequence[tuple[str, float]] = ()  # the likeliest tokens at its place
+    special: bool = False
+
+
 @dataclass(frozen=True, slots=True)
 class Choice:
     finish: str | None
     text: str
     reasoning: str = ""
     tool_calls: Sequence[tuple[str, str]] = ()  # name and arguments
+    tokens: Sequence[Token] = ()
+    prompt_tokens: Sequence[Token] = ()
+
+    def spelt_out(self) -> str:
+        """All that it says, as one text."""
+        calls = [f"{name}({arguments})" for name, arguments in self.tool_calls]
+        return "\n".join(filter(None, [self.reasoning, self.text, *calls]))
 
 
 @dataclass(frozen=True, slots=True)

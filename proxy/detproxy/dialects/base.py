@@ -48,6 +48,23 @@ class Dialect(ABC):
     def question(self, model: str, prompt: str, tokens: int) -> Json:
         """A greedy request of the proxy's own, unary where the route allows."""
 
+    def question_like(self, body: Json, prompt: str, tokens: int) -> Json:
+        """A question to the model and the adapter that a request chose."""
+        question = self.question("", prompt, tokens)
+        question |= {name: body[name] for name in _MODEL_FIELDS if name in body}
+        options = self.options(body)
+        self.options(question).update({n: options[n] for n in _MODEL_FIELDS if n in options})
+        return question
+
+    def prompt_text(self, body: Json) -> str:
+        """The prompt if it is text, or the text of the last message."""
+        prompt = body.get(self.prompt)
+        last = prompt[-1] if isinstance(prompt, list) and prompt else prompt
+        content = last.get("content") if isinstance(last, dict) else last
+        if isinstance(content, str):
+            return content
+        return "".join(p["text"] for p in objects(content) if isinstance(p.get("text"), str))
+
     def essence(self, body: Json) -> Json:
         """The part of a request that decides its answer."""
         return {name: value for name, value in body.items() if name not in self.ignored}
@@ -105,3 +122,4 @@ def names_remote_media(messages: object) -> bool:
 
 
 _MEDIA_FIELDS = {"url", "image_url", "audio_url", "video_url", "file_url", "file_id"}
+_MODEL_FIELDS = ("model", "lora", "adapter_id", "adapter_source", "merged_adapters", "api_token")

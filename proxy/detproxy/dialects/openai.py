@@ -2,12 +2,14 @@
 
 import re
 from abc import abstractmethod
+from dataclasses import replace
 from typing import Any
 
 from detproxy.dialects.answer import Answer, Choice, Form, Reply
 from detproxy.dialects.base import Dialect, names_remote_media
 from detproxy.dialects.deltas import add_up, group_by_index, overlay
 from detproxy.dialects.documents import Json, number, section, serialise, without
+from detproxy.dialects.logprobs import listed_tokens, parallel_tokens, ranked_tokens
 from detproxy.reasons import Bypass
 
 
@@ -55,7 +57,7 @@ class OpenAI(Dialect):
     def read(self, document: Any) -> Answer:
         choices = sorted(document["choices"], key=lambda choice: choice.get("index", 0))
         tokens = section(document, "usage").get("completion_tokens") or 0
-        return Answer([self._read_choice(choice) for choice in choices], int(tokens))
+        return Answer([self._with_tokens(choice, document) for choice in choices], int(tokens))
 
     def assemble(self, events: list[Json]) -> Json:
         parts = group_by_index(part for event in events for part in event.get("choices") or ())
@@ -73,6 +75,17 @@ class OpenAI(Dialect):
 
     def plain_event(self, event: Json) -> Json | None:
         return None if event.get("usage") and not event.get("choices") else event
+
+    def _with_tokens(self, choice: Json, document: Json) -> Choice:
+        logprobs, usage = section(choice, "logprobs"), section(document, "usage")
+        tokens = listed_tokens(logprobs.get("content")) or parallel_tokens(logprobs)
+        prompt = ranked_tokens(choice.get("prompt_logprobs") or document.get("prompt_logprobs"))
+        generated = usage.get("completion_tokens") or 0
+        # An echo begins with a token that has no logprob, and holds more than was generated.
+        if (logprobs.get("token_logprobs") or [0])[0] is None and len(tokens) > generated:
+            echoed = max(len(tokens) - generated // len(document["choices"]), 1)
+            prompt, tokens = prompt or tokens[:echoed], tokens[echoed:]
+        return replace(self._read_choice(choice), tokens=tokens, prompt_tokens=prompt)
 
     def _as_prompt(self, text: str) -> object:
         return text

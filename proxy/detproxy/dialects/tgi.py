@@ -7,6 +7,7 @@ from typing import Any
 from detproxy.dialects.answer import Answer, Choice, Form, Reply
 from detproxy.dialects.base import Dialect
 from detproxy.dialects.documents import Json, section, without
+from detproxy.dialects.logprobs import listed_tokens
 from detproxy.dialects.openai import Chat, Completions, OpenAI, delta
 
 _ERROR_STATUS = {"validation": 422, "template_error": 422, "generation": 424, "overloaded": 429}
@@ -52,7 +53,12 @@ class Generate(Dialect):
         details = section(answer, "details")
         if details and not details["tokens"]:
             raise ValueError("without its tokens, a pin could never be streamed")
-        choice = Choice(finish=details.get("finish_reason"), text=answer["generated_text"] or "")
+        choice = Choice(
+            finish=details.get("finish_reason"),
+            text=str(answer["generated_text"] or ""),
+            tokens=listed_tokens(details.get("tokens"), details.get("top_tokens") or ()),
+            prompt_tokens=listed_tokens(details.get("prefill")),
+        )
         return Answer([choice], int(details.get("generated_tokens") or 0))
 
     def assemble(self, events: list[Json]) -> object:

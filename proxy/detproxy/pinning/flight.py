@@ -2,40 +2,15 @@
 
 import asyncio
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from detproxy.answers.directives import Directive
 from detproxy.dialects.answer import Reply
+from detproxy.pinning.endings import Again, Ending, NotPinned
 from detproxy.pinning.plan import Plan
 from detproxy.reasons import Refusal, Refused, Unpinned
 from detproxy.routing.transport import Call
-from detproxy.stores.tier import Held
 
 _WINDOW = 2**20  # how far the engine may run ahead of the fastest reader of an unkept answer
-
-
-@dataclass(frozen=True, slots=True)
-class Pinned:
-    held: Held
-    reply: Reply | None = None  # as the engine gave it, if this flight's generation won
-    rest: bytes = b""  # what live callers have yet to get
-    found: bool = False  # the pin was there before anyone generated
-
-
-@dataclass(frozen=True, slots=True)
-class NotPinned:
-    reason: Unpinned
-    reply: Reply | None = None
-    rest: bytes = b""
-    cut: bool = False
-
-
-@dataclass(frozen=True, slots=True)
-class Again:
-    """The ending was not this caller's, who must ask for itself."""
-
-
-Ending = Pinned | NotPinned | Refused | Again
 
 
 class Seat:
@@ -74,8 +49,8 @@ class Flight:
     def __init__(self, on_closed: Callable[[], object]) -> None:
         self.seats: list[Seat] = []  # those that have no ending yet
         self.unpinned: Unpinned | None = None
-        self.outlives_callers = False
-        self.ended = False
+        self.on_abandoned: Callable[[], None] = lambda: None
+        self._on_solo = self._outlives_callers = False
         self._progress = asyncio.Event()  # a caller has read, or left
         self._on_closed: Callable[[], object] | None = on_closed
         self._head: Reply | None = None
@@ -99,7 +74,16 @@ class Flight:
             self._sent.clear()
 
     def outlive_callers(self) -> None:
-        self.outlives_callers = True
+        self._outlives_callers = True
+
+    def note_solo(self, running: bool) -> None:
+        self._on_solo = running
+        self.stop_if_abandoned()
+
+    def stop_if_abandoned(self) -> None:
+        if not (self.seats or self._on_solo or self._outlives_callers):
+            self.close()
+            self.on_abandoned()
 
     def give_up_pin(self, reason: Unpinned) -> None:
         """The generation goes on for callers who take an unpinned answer."""
@@ -118,6 +102,13 @@ class Flight:
         for seat in self.seats:
             if seat.head:
                 seat.push(piece)
+
+    def end_live(self, ending: Ending) -> None:
+        """Ends it for those who have seen this generation. The others wait on for a better one."""
+        for seat in [seat for seat in self.seats if seat.head]:
+            self._end(seat, ending)
+        self._head = None
+        self._sent.clear()
 
     def pass_through(self, head: Reply, reason: Unpinned, asked_stream: bool) -> None:
         """The answer will not be kept whole, so only those who can take it as it comes stay."""
@@ -141,7 +132,7 @@ class Flight:
 
     def end(self, ending_for: Callable[[Seat], Ending]) -> None:
         self.close()
-        self.ended = True
+        self.outlive_callers()  # it has a lease to release
         seats, self.seats = self.seats, []
         for seat in seats:
             seat.end(ending_for(seat))

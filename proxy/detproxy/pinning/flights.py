@@ -5,10 +5,8 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 
 from detproxy.answers.scope import CREDENTIAL_HEADERS, select
-from detproxy.config import Limits
-from detproxy.metrics import Metrics
 from detproxy.pinning.flight import Flight, Seat
-from detproxy.pinning.generation import Generation
+from detproxy.pinning.generation import Generation, Services
 from detproxy.pinning.lease import Claim, Holders
 from detproxy.pinning.plan import Plan
 from detproxy.routing.transport import Call
@@ -17,15 +15,14 @@ from detproxy.tasks import Tasks
 
 
 class Flights:
-    def __init__(self, pins: Pins, limits: Limits, metrics: Metrics, tasks: Tasks) -> None:
+    def __init__(self, pins: Pins, services: Services, tasks: Tasks) -> None:
         self._pins = pins
-        self._limits = limits
-        self._metrics = metrics
+        self._services = services
         self._tasks = tasks
         self._holders = Holders()
-        self._open: dict[Hashable, tuple[Flight, asyncio.Task[None]]] = {}
+        self._open: dict[Hashable, Flight] = {}
         self.running: set[asyncio.Task[None]] = set()
-        metrics.flights.set_function(lambda: len(self.running))
+        services.metrics.flights.set_function(lambda: len(self.running))
 
     @contextmanager
     def seat(self, plan: Plan, call: Call, *, second_try: bool) -> Iterator[Seat]:
@@ -39,16 +36,14 @@ class Flights:
         seat = Seat(plan, call, leads=name not in self._open, second_try=second_try)
         if seat.leads:
             self._open[name] = self._start(name, seat)
-        flight, task = self._open[name]
+        flight = self._open[name]
         flight.join(seat)
         try:
-            with self._metrics.flight_callers.track_inprogress():
+            with self._services.metrics.flight_callers.track_inprogress():
                 yield seat
         finally:
             flight.leave(seat)
-            if not (flight.seats or flight.ended or flight.outlives_callers):
-                flight.close()
-                self._tasks.cancel(task)
+            flight.stop_if_abandoned()
 
     async def stop(self) -> None:
         """Ends every flight with an error for its callers, and releases its lease."""
@@ -58,11 +53,12 @@ class Flights:
                 self._tasks.cancel(task)
             await asyncio.wait(running)
 
-    def _start(self, name: Hashable, leader: Seat) -> tuple[Flight, asyncio.Task[None]]:
+    def _start(self, name: Hashable, leader: Seat) -> Flight:
         flight = Flight(on_closed=lambda: self._open.pop(name))
         claim = Claim(self._pins, leader.plan.key, self._holders, self._tasks)
-        generation = Generation(flight, leader, claim, self._limits)
+        generation = Generation(flight, leader, claim, self._services)
         task = self._tasks.spawn(generation.run())
         self.running.add(task)
         task.add_done_callback(self.running.discard)
-        return flight, task
+        flight.on_abandoned = lambda: self._tasks.cancel(task)
+        return flight

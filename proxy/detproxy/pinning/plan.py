@@ -6,6 +6,7 @@ from detproxy.answers.directives import Directive
 from detproxy.answers.key import KeyParts
 from detproxy.dialects.answer import Form
 from detproxy.dialects.base import Dialect
+from detproxy.engines.base import Engine
 from detproxy.reasons import Bypass, Unpinned
 from detproxy.routing.dispatch import Dispatcher
 
@@ -27,6 +28,7 @@ class Plan:
     key: str
     parts: KeyParts
     model: str
+    engine: Engine
     dialect: Dialect
     form: Form
     choices: int

@@ -144,7 +144,16 @@ class Planner:
             elif directives.isdisjoint({Directive.PIN, Directive.STRICT}):
                 unpinned = Unpinned.BATCHED_PREFILL
         return Plan(
-            dispatcher, parts.key(), parts, model, dialect, form, choices, directives, unpinned
+            dispatcher,
+            parts.key(),
+            parts,
+            model,
+            engine,
+            dialect,
+            form,
+            choices,
+            directives,
+            unpinned,
         )
 
 

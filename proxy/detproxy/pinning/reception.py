@@ -18,7 +18,7 @@ class Received:
     reply: Reply  # without its body, if that was passed through
     rest: bytes  # held back from live callers
     cut: TransportError | None
-    kept: bool
+    lost: Unpinned | None  # why it was passed through
 
 
 async def receive(
@@ -34,7 +34,7 @@ async def receive(
         flight.go_live(head)
 
     chunks: list[bytes] = []
-    size, kept, cut = 0, True, None
+    size, lost, cut = 0, None, None
     try:
         while chunk := await response.read():
             size += len(chunk)
@@ -43,10 +43,9 @@ async def receive(
                 flight.send(free)
             if size <= limit and not encoded:
                 continue
-            if kept:
-                kept = False
-                reason = Unpinned.ENCODED if encoded else Unpinned.TOO_LARGE
-                flight.pass_through(head, reason, plan.form.stream)
+            if not lost:
+                lost = Unpinned.ENCODED if encoded else Unpinned.TOO_LARGE
+                flight.pass_through(head, lost, plan.form.stream)
                 # Readers set the pace from here on, and no other flight should wait for them.
                 await claim.release(failed=True)
             if not holdback:
@@ -60,4 +59,15 @@ async def receive(
     except TransportError as error:
         cut = error
     rest = holdback.take() if holdback else b""
-    return Received(replace(head, body=b"".join(chunks)), rest, cut, kept)
+    return Received(replace(head, body=b"".join(chunks)), rest, cut, lost)
+
+
+async def receive_unseen(response: Response, plan: Plan, limit: int) -> Received:
+    """A reply that nobody gets before it has been judged."""
+    try:
+        body, cut = await response.read_all(limit), None
+    except TransportError as error:
+        body, cut = b"", error
+    return Received(
+        Reply(response.status, response.headers, body, plan.form.stream), b"", cut, None
+    )

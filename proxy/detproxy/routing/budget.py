@@ -1,9 +1,11 @@
 """A cap on concurrent retries, so that an engine in trouble is not sent everything twice."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 
 _FLOOR, _SHARE = 8, 0.2
+_POLL, _POLLS = 0.05, 200
 
 
 class RetryBudget:
@@ -20,3 +22,13 @@ class RetryBudget:
             yield allowed
         finally:
             self._spent -= allowed
+
+    @asynccontextmanager
+    async def turn(self) -> AsyncIterator[bool]:
+        """Like `attempt`, for work that can wait a while for its turn."""
+        for patience in reversed(range(_POLLS)):
+            with self.attempt() as allowed:
+                if allowed or not patience:
+                    yield allowed
+                    return
+            await asyncio.sleep(_POLL)

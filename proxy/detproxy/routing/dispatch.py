@@ -62,7 +62,8 @@ class Dispatcher:
                         continue
                     if _queues(replica, needs):
                         if await visit.turned_away(needs.stream):
-                            self.placement.rest(replica)
+                            self.placement.sent_back(replica)
+                            needs.on_solo(False)
                             continue
                         replica.room += 1
                         self.placement.queue.advance()
@@ -78,10 +79,11 @@ class Dispatcher:
             if needs.strictness is not Strictness.EXEMPT:
                 replica.leave()
                 if replica.strict:
+                    self.placement.give_way(replica)
                     self.placement.queue.advance()
 
         if solo := replica.solo and _queues(replica, needs):
-            needs.on_solo()
+            needs.on_solo(True)
         return Visit(replica, self._tasks, on_end, solo=solo)
 
 

@@ -22,7 +22,8 @@ class Needs:
     # A generation changes nothing in the engine, so it may be sent again although it is a POST.
     repeatable: bool = False
     stream: Dialect | None = None  # the dialect, if the reply is to be a stream
-    on_solo: Callable[[], None] = lambda: None  # it will now run to its end, whoever leaves
+    # Told True when it will run to its end whoever leaves, and False if it is sent back to queue.
+    on_solo: Callable[[bool], None] = lambda _: None
 
 
 def best(replicas: Iterable[Replica], avoided: Replica | None) -> list[Replica]:

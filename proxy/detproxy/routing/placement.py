@@ -11,7 +11,7 @@ from detproxy.routing.needs import Needs, Strictness, best
 from detproxy.routing.queue import StrictQueue, Ticket
 from detproxy.routing.replica import Replica
 
-_REST = 0.01, 0.05  # uneven, so that instances which share a replica do not keep colliding
+_REST = 0.01, 0.03  # uneven, so that instances which share a replica do not keep colliding
 
 
 class Placement:
@@ -56,21 +56,30 @@ class Placement:
         replica.enter()
         return replica
 
-    def rest(self, replica: Replica) -> None:
-        """Leaves a replica alone for a moment: another instance is using it."""
-
-        def wake() -> None:
-            replica.resting = False
-            self.queue.advance()
-
+    def sent_back(self, replica: Replica) -> None:
+        """Another instance is using the replica."""
         self._requeues.inc()
-        replica.resting = True
         replica.room = replica.outstanding
-        asyncio.get_running_loop().call_later(random.uniform(*_REST), wake)
+        replica.contended = replica.solo
+        self._rest(replica, random.uniform(*_REST))
+
+    def give_way(self, replica: Replica) -> None:
+        """After our turn on a contended replica. Sending at once would keep the other out."""
+        if replica.contended and not replica.resting:
+            replica.contended = False
+            self._rest(replica, max(_REST))
 
     def note_wait(self, ticket: Ticket) -> None:
         if ticket.waited is not None:
             self._waits.observe(ticket.waited)
+
+    def _rest(self, replica: Replica, seconds: float) -> None:
+        def wake() -> None:
+            replica.resting = False
+            self.queue.advance()
+
+        replica.resting = True
+        asyncio.get_running_loop().call_later(seconds, wake)
 
     def _least_busy(self, needs: Needs, avoided: Replica | None, *, strict: bool) -> Replica:
         pool = [r for r in self._backend.replicas if r.strict == strict and needs.accepts(r)]

@@ -33,11 +33,14 @@ class Replica:
 
         self.outstanding = 0
         self.resting = False  # it has just turned a request away
+        self.contended = False  # it has done so since our last turn
         # Set by a refusal and raised by each acceptance, so that the line does not rush it at once.
         self.room = inf
         self.failures = 0  # in a row
         self.ejections = 0  # since its last success
         self.ejected_until = 0.0
+        self.distrusted = False
+        self.strikes = 0  # suspect answers in a row that another replica put right
         self._entered = self._accounted = 0.0
 
         # Bound now, so that a replica that has left the pool cannot bring its series back.
@@ -46,6 +49,7 @@ class Replica:
         self._busy = metrics.replica_busy.labels(*place)
         metrics.replica_up.labels(*place).set_function(lambda: self.up)
         metrics.replica_ejected.labels(*place).set_function(lambda: self.ejected)
+        metrics.replica_distrusted.labels(*place).set_function(lambda: self.distrusted)
         metrics.replica_outstanding.labels(*place).set_function(lambda: self.outstanding)
 
     @property
@@ -55,7 +59,7 @@ class Replica:
     @property
     def drawbacks(self) -> tuple[bool, ...]:
         """Worst first. A replica with any gets requests only if no other is better."""
-        return not self.up, self.ejected
+        return not self.up, self.distrusted, self.ejected
 
     @property
     def free(self) -> bool:

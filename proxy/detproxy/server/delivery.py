@@ -9,7 +9,8 @@ from detproxy.answers.directives import Directive
 from detproxy.answers.pin import shared_headers
 from detproxy.dialects import forms
 from detproxy.dialects.answer import Reply
-from detproxy.pinning.flight import Again, NotPinned, Pinned, Seat
+from detproxy.pinning.endings import Again, NotPinned, Pinned
+from detproxy.pinning.flight import Seat
 from detproxy.pinning.plan import Plan
 from detproxy.reasons import Broken, Outcome, Refusal, Refused, Unpinned
 from detproxy.server.caller import Caller, error_in, reply_headers

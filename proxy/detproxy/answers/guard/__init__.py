@@ -1,0 +1,37 @@
+"""Judging an answer before it is pinned for good."""
+
+from detproxy.answers.guard.logprobs import corrupt, hidden_flood, is_flat
+from detproxy.answers.guard.text import Doubt, doubt_text
+from detproxy.dialects.answer import Answer, Choice
+
+__all__ = ["Doubt", "doubt", "has_corrupt_logprobs"]
+
+_CUT_SHORT = ("length", "limit", "max_tokens", "incomplete")
+
+
+def has_corrupt_logprobs(answer: Answer, prompt: str) -> bool:
+    """A fault that no second opinion can excuse."""
+    return any(corrupt(choice, prompt) for choice in answer.choices)
+
+
+def doubt(answer: Answer, prompt: str) -> Doubt | None:
+    """Why the answer looks degenerate. A healthy one can, so this alone condemns nothing."""
+    tokens = answer.tokens // max(len(answer.choices), 1)
+    return next(filter(None, (_doubt(choice, prompt, tokens) for choice in answer.choices)), None)
+
+
+def _doubt(choice: Choice, prompt: str, tokens: int) -> Doubt | None:
+    text = choice.text.removeprefix(prompt)
+    if choice.prompt_tokens and text == choice.text and len(choice.tokens) < 8:
+        return None  # the scores of a prompt: any text beyond a few tokens is that prompt's echo
+    parts = [choice.reasoning, text, *(arguments for _, arguments in choice.tool_calls)]
+    said = sum(map(len, parts))
+    ended = choice.finish not in _CUT_SHORT
+    if hidden_flood(choice, "".join(parts)) or (not ended and tokens >= max(64, 8 * said)):
+        return Doubt.HIDDEN_FLOOD
+    scored = choice.prompt_tokens or any(not token.special for token in choice.tokens)
+    if not (said or choice.tool_calls or scored):
+        return Doubt.EMPTY
+    if is_flat(choice.tokens):
+        return Doubt.SALAD
+    return next(filter(None, (doubt_text(part, prompt, ended) for part in parts if part)), None)

@@ -1,0 +1,88 @@
+"""Faults that show in an answer's tokens. No tokenizer is needed to see them."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
+from itertools import groupby, pairwise
+from statistics import median
+
+from detproxy.answers.compare import common_length
+from detproxy.dialects.answer import Choice, Token
+
+_ROUNDING = 1e-3  # by which a logprob may pass zero
+_FLAT = -4.0
+_SENTINEL = -9000.0  # below this, a value stands for minus infinity
+
+_ATOMIC = re.compile(r"<[^<>]*>|token_id:\d+|bytes:.*")  # names for a token, not its text
+_REPEATED_MARKER = re.compile(r"(<[^<>\s]{1,60}>)\1")
+_WORD_AFTER_BLANK_LINES = re.compile(r"\n{2,} ?\w")
+
+
+def corrupt(choice: Choice, prompt: str) -> bool:
+    # Nothing predicts a prompt's first token, and some of TGI's models score no end token.
+    scored = [*choice.prompt_tokens[1:], *choice.tokens]
+    if choice.tokens and choice.tokens[-1].special and choice.finish != "length":
+        scored.pop()
+    values = [token.logprob for token in scored if token.logprob is not None]
+    values += [value for token in scored for _, value in token.top]
+    impossible = any(math.isnan(value) or value > _ROUNDING for value in values)
+    return impossible or _has_junk_prefix(choice.prompt_tokens, prompt)
+
+
+def hidden_flood(choice: Choice, text: str) -> bool:
+    tokens = choice.tokens
+    unseen = groupby(tokens, key=lambda token: token.special or not token.text)
+    if any(hidden and len(list(run)) >= 8 for hidden, run in unseen) and any(
+        t.text for t in tokens
+    ):
+        return True
+    if len(tokens) < 16:
+        return False
+    ((_, word), count), *_ = Counter((token.id, token.text) for token in tokens).most_common(1)
+    shown = text.count(word.strip()) if word.strip() else len(text)
+    return count >= 0.8 * len(tokens) and shown < count / 2 and len(text) < count
+
+
+def is_flat(tokens: Sequence[Token]) -> bool:
+    """A model that has lost its way is unsure of every token, even where the words look real."""
+    values = [t.logprob for t in tokens[-64:] if t.logprob is not None and t.logprob > _SENTINEL]
+    return len(values) >= 16 and median(values) < _FLAT
+
+
+def _has_junk_prefix(tokens: Sequence[Token], prompt: str) -> bool:
+    """A detokeniser that is off by one puts a growing pile of earlier tokens before each one."""
+    texts = [token.text for token in tokens]
+    strays = {text for text in texts if _WORD_AFTER_BLANK_LINES.match(text)}
+    return (
+        any(map(_REPEATED_MARKER.search, texts))
+        or _prefix_grows(texts)
+        or _one_id_has_two_texts(tokens)
+        or (len(strays) > 1 and bool(prompt) and not any(t in prompt for t in sorted(strays)[:8]))
+    )
+
+
+def _prefix_grows(texts: list[str]) -> bool:
+    """Whether what each token shares with the next keeps growing, with real text behind it."""
+    shared = rises = 0
+    for before, text in pairwise(texts):
+        length = 0 if _ATOMIC.fullmatch(text) else common_length(before, text)
+        if length < shared:
+            rises = 0
+        elif length > shared and set(text[length:].strip()) - set(text[:length]):
+            rises += 1
+        if rises >= 4:
+            return True
+        shared = length
+    return False
+
+
+def _one_id_has_two_texts(tokens: Sequence[Token]) -> bool:
+    """By more than a leading space, or than the bytes that finish a character."""
+    first: dict[int, str] = {}
+    for token in tokens:
+        if token.id is not None and token.text and token.text.isascii():
+            short, long = sorted((first.setdefault(token.id, token.text), token.text), key=len)
+            if len(long) - len(short) >= 3 and long.endswith(short):
+                return True
+    return False

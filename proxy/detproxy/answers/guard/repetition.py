@@ -1,0 +1,39 @@
+"""Finding exact repetition, in time linear in the text."""
+
+from typing import NamedTuple
+
+_LONGEST_UNIT = 4000
+_PROBE = 8  # characters by which an earlier repeat is found
+_TRIES = 8
+
+
+class Run(NamedTuple):
+    unit: str  # its last period
+    length: int
+
+    @property
+    def repeats(self) -> float:
+        return self.length / len(self.unit)
+
+
+def run_ending(text: str) -> Run | None:
+    """The longest periodic stretch that ends the text."""
+    probe = text[-_PROBE:]
+    runs: list[Run] = []
+    start, end = max(len(text) - _LONGEST_UNIT, 0), len(text) - 1
+    while probe and len(runs) < _TRIES and (found := text.rfind(probe, start, end)) >= 0:
+        period = len(text) - len(probe) - found
+        runs.append(Run(text[-period:], period + _matching(text, period)))
+        end = found + len(probe) - 1
+    return max(runs, key=lambda run: (run.length, run.repeats), default=None)
+
+
+def _matching(text: str, period: int) -> int:
+    """How many of the last characters equal the one a period before them."""
+    matched, step, end = 0, _PROBE, len(text)
+    while step:
+        start = end - matched - step
+        same = start >= period and text.startswith(text[start : start + step], start - period)
+        matched += step * same
+        step = step * 2 if same else step // 2
+    return matched

@@ -1,0 +1,158 @@
+"""General signs of degenerate text.
+
+Generation that goes wrong stays wrong, so most signs are sought in a window at the end, where a
+table, a ruler or a code block has closed. The thresholds favour doubt: it costs one more call.
+"""
+
+import re
+import unicodedata
+import zlib
+from collections import Counter
+from enum import StrEnum
+from functools import lru_cache
+from itertools import pairwise
+
+from detproxy.answers.guard.repetition import Run, run_ending
+
+_WINDOW = 500
+
+_WORD = re.compile(r"[^\W\d_]+")
+_MARKER = re.compile(r"<[^<>\s/][^<>\s]{0,40}>|\[[A-Za-z_]{3,20}\d{0,5}\]")
+_QUOTED = re.compile(r"[\"'`“‘«「]([^\"`“”«»「」\n]{1,200}?)[\"'`”’»」]")  # noqa: RUF001
+_GLUED = re.compile(r"[a-z][A-Z]|[a-z]{14}")
+_PAUSE = re.compile(r"[.,;:!?]\s|\n")
+_ONE_WRITING = {
+    "HIRAGANA": "CJK",
+    "KATAKANA": "CJK",
+    "KATAKANA-HIRAGANA": "CJK",
+    "IDEOGRAPHIC": "CJK",
+}
+
+
+class Doubt(StrEnum):
+    EMPTY = "empty"
+    FLOOD = "flood"  # of one character, of white space or of special tokens
+    HIDDEN_FLOOD = "hidden_flood"  # of tokens that the text does not show
+    LOOP = "loop"
+    SOUP = "soup"  # a few small words in no order
+    SALAD = "salad"  # pieces of unrelated words and scripts
+    NOISE = "noise"  # no words at all
+
+
+def doubt_text(text: str, prompt: str, ended: bool) -> Doubt | None:
+    """`ended` says that the model stopped by itself, which a degenerate one seldom does."""
+    tail = text[-_WINDOW:]
+    if len(text) - len(text.rstrip()) >= 100 or _is_markers(tail):
+        return Doubt.FLOOD
+    if run := _runaway(text, ended):
+        if _was_asked_for(run, prompt, ended):
+            return None
+        return Doubt.FLOOD if len(run.unit) == 1 else Doubt.LOOP
+    if _is_noise(tail):
+        return Doubt.NOISE
+    words = _WORD.findall(tail)
+    if _is_soup(words, tail):
+        return Doubt.SOUP
+    if not ended and _is_circling(words, tail):
+        return Doubt.LOOP
+    return Doubt.SALAD if _mixes_scripts(tail) or _is_fragments(words, tail) else None
+
+
+def _runaway(text: str, ended: bool) -> Run | None:
+    """Repetition that is nearly all of the text, or that the text never got out of."""
+    if run := run_ending(text):
+        shortest = 32 if run.unit == " " else 12  # indentation comes in long tokens
+        if run.length >= max(shortest, 0.8 * len(text)) and run.repeats >= 6:
+            return run
+        if run.length >= (300 if ended else 80) and run.repeats >= (10 if ended else 3):
+            return run
+    # A few characters after it do not make up for a flood that is longer than any ruler.
+    run = run_ending(text[: len(text) * 9 // 10])
+    wordy = run and (len(run.unit) == 1 or run.unit.strip().isalpha())
+    return run if run and wordy and run.length >= 250 and run.repeats >= 40 else None
+
+
+def _was_asked_for(run: Run, prompt: str, ended: bool) -> bool:
+    request = prompt[-_WINDOW:]
+    if any(2 * len(q) >= len(run.unit) and q in run.unit * 2 for q in _QUOTED.findall(request)):
+        return True
+    unit = run.unit.strip(" \n,")
+    return ended and len(unit) > 3 and unit in request and any(map(str.isdigit, request))
+
+
+def _is_markers(tail: str) -> bool:
+    markers = _MARKER.findall(tail)
+    closers = tail.count("</")  # markup closes what it opens
+    covered = sum(map(len, markers)) >= 0.8 * len("".join(tail.split()))
+    return covered and len(markers) >= max(8, 4 * closers)
+
+
+def _is_noise(tail: str) -> bool:
+    counts = Counter(tail)
+    if sum(n for c, n in counts.items() if _is_debris(c)) >= max(6, len(tail) / 8):
+        return True
+    symbols = {c: n for c, n in counts.items() if not (c.isalnum() or c.isspace()) and c.isascii()}
+    return (
+        len(tail) >= 60
+        and len(symbols) >= 10
+        and sum(symbols.values()) >= len(tail) / 4
+        and len(re.findall(r"[a-z]{3}|[^\x00-\x7f]{2}|\n", tail)) < len(tail) / 40
+        and len(zlib.compress(tail.encode(errors="replace"), 1)) > 0.55 * len(tail)
+    )
+
+
+def _is_debris(character: str) -> bool:
+    joins = character in "\u200c\u200d"
+    return character == "\ufffd" or not (character.isprintable() or character.isspace() or joins)
+
+
+def _is_soup(words: list[str], tail: str) -> bool:
+    counts = Counter(words)
+    if len(words) < 24 or len(counts) > 0.3 * len(words):
+        return False
+    # Labels, notes and refrains stutter too, but on one or two words, or in capitals.
+    stutters = Counter(
+        a for a, b in pairwise(tail.split()) if a == b and a.islower() and a.isalpha()
+    )
+    if len(stutters) >= 3 and stutters.total() >= len(words) / 12:
+        return True
+    small = sum(n for word, n in counts.items() if len(word) <= 4 and word.islower())
+    varied = len(set(pairwise(words))) >= 2 * len(counts) and max(counts.values()) < len(words) / 2
+    return varied and small >= 0.9 * len(words) and sum(map(len, words)) >= 0.4 * len(tail)
+
+
+def _is_circling(words: list[str], tail: str) -> bool:
+    """A loop with small changes, such as a number that counts its rounds."""
+    phrases = list(zip(words, words[1:], words[2:], strict=False))
+    prose = sum(map(len, words)) >= 0.6 * len(tail)
+    return prose and len(phrases) >= 30 and len(set(phrases)) <= 0.3 * len(phrases)
+
+
+def _mixes_scripts(tail: str) -> bool:
+    """Many scripts that meet with no punctuation between them, unlike a list of translations."""
+    if tail.isascii():
+        return False
+    scripts = [script for c in tail if (script := _script(c)) is not None]
+    changes = [pair for pair in pairwise(scripts) if all(pair) and pair[0] != pair[1]]
+    kinds = len({script for pair in changes for script in pair})
+    return len(changes) >= (8 if kinds >= 4 else 20) and kinds >= 3
+
+
+@lru_cache(maxsize=8192)
+def _script(character: str) -> str | None:
+    """A letter's script, "" for what parts words, and None for spaces and accents."""
+    if character == " " or unicodedata.category(character).startswith("M"):
+        return None
+    name = unicodedata.name(character, "").partition(" ")[0] if character.isalpha() else ""
+    return _ONE_WRITING.get(name, name)
+
+
+def _is_fragments(words: list[str], tail: str) -> bool:
+    """Spaced like prose, but with words glued together, and no pauses or small words."""
+    return (
+        tail.count(" ") >= max(10, len(tail) / 40)
+        and sum(map(len, words)) >= 0.75 * len(tail)
+        and len(_PAUSE.findall(tail)) <= len(tail) / 150
+        and len(_GLUED.findall(tail)) >= len(tail) / 80
+        and sum(len(word) <= 3 for word in words) <= len(words) / 4
+    )

@@ -1,0 +1,100 @@
+"""What every `detproxy pins` command takes: a store, and a selection of its pins."""
+
+import functools
+import re
+import time
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from dataclasses import fields, replace
+from datetime import datetime
+from typing import Any
+
+import click
+import uvloop
+
+from detproxy.cli.options import setting_flags, settings_from
+from detproxy.cli.terminal import progress, warn
+from detproxy.config import SettingsError
+from detproxy.config.values import duration
+from detproxy.stores import store_at
+from detproxy.stores.contract import Store
+from detproxy.stores.selection import Selection, Walk
+
+
+def _keys(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> tuple[str, ...]:
+    keys = tuple(key.strip('" ').lower() for key in given)
+    if not all(re.fullmatch(r"[0-9a-f]{8,64}", key) for key in keys):
+        raise click.BadParameter("a key is 64 hex digits, of which the first 8 will do")
+    return keys
+
+
+def _moment(_: click.Context, __: click.Parameter, given: str | None) -> float | None:
+    if given is None:
+        return None
+    with suppress(ValueError):
+        return datetime.fromisoformat(given).timestamp()
+    with suppress(ValueError):
+        if not given.strip()[-1:].isdigit():  # a bare number could as well be a Unix time
+            return time.time() - duration(given)
+    raise click.BadParameter("write 2026-01-31, 2026-01-31T12:00Z, or an age such as 2h or 7d")
+
+
+_FILTERS = (
+    click.option(
+        "--key", multiple=True, metavar="KEY", callback=_keys, help="A key, or its start."
+    ),
+    click.option("--model", metavar="NAME", help="The model that was asked for."),
+    click.option("--identity", metavar="TEXT", help="The model identity, or revision."),
+    click.option("--replica", metavar="URL", help="The replica that generated it."),
+    click.option("--build", metavar="TEXT", help="That replica's engine build."),
+    click.option("--since", metavar="TIME", callback=_moment, help="Pinned at or after, as in 2h."),
+    click.option("--before", metavar="TIME", callback=_moment, help="Pinned before, as in 7d."),
+)
+
+
+def over_pins(work: Callable[..., Coroutine[Any, Any, None]]) -> Callable[..., None]:
+    """Makes a command of a coroutine that takes a `Walk`, `as_json` and its own options."""
+
+    @click.argument("keys", nargs=-1, callback=_keys)
+    @setting_flags("store", "config")
+    @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+    @functools.wraps(work)
+    def command(
+        store: str | None, config: str | None, key: tuple[str, ...], **options: Any
+    ) -> None:
+        settings = settings_from({"store": store, "config": config})
+        options["keys"] += key
+        selection = Selection(**{f.name: options.pop(f.name) for f in fields(Selection)})
+
+        async def run() -> None:
+            async with opened(settings.store, settings.store_password, create=False) as source:
+                await work(Walk(source, selection, lambda _: None, _skip), **options)
+
+        uvloop.run(run())
+
+    for option in reversed(_FILTERS):
+        command = option(command)
+    return command
+
+
+@asynccontextmanager
+async def opened(url: str, password: str | None, *, create: bool) -> AsyncIterator[Store]:
+    if url == "memory://":
+        raise SettingsError("store: memory:// lives inside one proxy, and cannot be reached")
+    store = store_at(url, password=password)
+    try:
+        await store.open(create=create)
+        yield store
+    finally:
+        await store.close()
+
+
+@contextmanager
+def shown(walk: Walk, title: str) -> Iterator[Walk]:
+    """The walk, with its progress on the terminal."""
+    with progress(title, None) as done:
+        yield replace(walk, on_read=done)
+
+
+def _skip(key: str, why: str) -> None:
+    warn(f"skipped {key}: {why}")
