@@ -12,7 +12,7 @@ from aiohttp import web
 
 MODEL = "bench"
 MODELS = {"data": [{"id": MODEL, "object": "model"}]}
-MESSAGE = {"role": "assistant", "content": "A pin is the first sound answer. " * 16}
+MESSAGE = {"role": "assistant", "content": " ".join(f"{n * n} and" for n in range(70))}
 ANSWER = json.dumps(
     {
         "id": "chatcmpl-1",

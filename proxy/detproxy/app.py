@@ -1,7 +1,8 @@
 """Builds and closes a whole proxy, for `serve`, the demo and tests alike."""
 
+import resource
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 
 from aiohttp import web
@@ -59,6 +60,7 @@ class Proxy:
 @asynccontextmanager
 async def running(settings: Settings) -> AsyncIterator[Proxy]:
     """Raises `SettingsError` or `StoreError` if it cannot start."""
+    _allow_many_sockets()
     async with AsyncExitStack() as stack:
         metrics, tasks = Metrics(), Tasks()
         store = store_at(settings.store, settings.limits.store, settings.store_password)
@@ -100,3 +102,10 @@ def _main_port(gateway: Gateway) -> web.ServerRunner:
         max_field_size=_HEADER_SIZE,
     )
     return web.ServerRunner(server, shutdown_timeout=_LAST_WORDS)
+
+
+def _allow_many_sockets() -> None:
+    """A request takes two, and the usual soft limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2**16)), hard))

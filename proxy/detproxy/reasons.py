@@ -100,6 +100,7 @@ class Refusal(Reason):
     BROKEN_ANSWER = "broken_answer", "The engine's answer broke and cannot be passed on."
     NO_REPLICA = "no_replica", "No replica has the identity in the key, or none is `strict`."
     QUEUE_FULL = "queue_full", "The strict pool's queue is full, or `strict.timeout` has passed."
+    OVERLOADED = "overloaded", "The proxy is at `limits.requests` or `limits.bodies`."
     SHUTTING_DOWN = "shutting_down", "The proxy stopped before the answer was complete."
     STORE_DOWN = "store_down", "The request is marked `only-pinned` and the store cannot be read."
     SUPERSEDED = "superseded", "Another generation was pinned during this stream. Ask again."

@@ -131,3 +131,18 @@ async def test_unique_requests_add_no_series_and_memory_stays_in_its_limit(engin
 
     assert await series() == before
     assert 0 < await proxy.metric("memory_bytes") <= 2**15
+
+
+@pytest.mark.parametrize("limits", [{"requests": 1}, {"body": "1KiB", "bodies": "1KiB"}])
+async def test_overload_is_refused_early_and_probes_still_answer(engine, start_proxy, limits):
+    proxy = await start_proxy(engine.hold(), limits=limits)
+    first = proxy.post(user="x" * 600)
+    call = await engine.next_call()
+    refused = await proxy.post(user="y" * 600)
+
+    assert (refused.status, refused.json["error"]["type"]) == (503, "overloaded")
+    assert refused.headers["Retry-After"] == "1"
+    assert (await proxy.admin("/-/ready")).status == 200
+    await call.finish("Done.")
+    await first
+    assert (await proxy.post(user="y" * 600)).cache_status == "hit"

@@ -147,7 +147,7 @@ async def test_a_huge_line_split_inside_a_character_keeps_its_bytes(engine, prox
     engine.hold()
     caller = proxy.stream(stream_options={"include_usage": True})
     call = await engine.next_call()
-    line = call.wire.token(["@"]).replace(b"@", "é".encode() * 400_000)
+    line = call.wire.token(["@"]).replace(b"@", "é".join(map(str, range(120_000))).encode())
     stream = call.wire.token(["Start"]) + line + call.wire.ending(["@"], "stop")
     inside = stream.index("é".encode()) + 1
     await call.write(stream[:inside])

@@ -3,7 +3,15 @@
 from pathlib import Path
 from typing import Annotated, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, NonNegativeInt, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    model_validator,
+)
 
 from detproxy.config import values
 from detproxy.config.values import Address, Duration, Secret, Several, Size, read_secret
@@ -26,6 +34,8 @@ class Section(BaseModel):
 class Limits(Section):
     body: Size = 64 * MIB
     answer: Size = 16 * MIB
+    requests: PositiveInt = 4096
+    bodies: Size = 512 * MIB
     memory: Size = 256 * MIB
     store: Size = 10 * GIB
 

@@ -65,10 +65,10 @@ class Planner:
     def dialect(self, call: Call) -> Dialect:
         """The best guess at the dialect in which a caller expects an error."""
         engines = [backend.engine for backend in self.router.backends if backend.engine]
-        body = parse_request(call.body) or {}
         for engine in (*engines, *ENGINES.values()):
             if candidates := engine.routes.get(call.path):
-                return engine.dialect(call.path, body) or candidates[0]
+                body = parse_request(call.body) if len(candidates) > 1 else None
+                return engine.dialect(call.path, body or {}) or candidates[0]
         return CHAT
 
     def _forget(self) -> None:

@@ -17,12 +17,31 @@ _ONE_WRITE = 2**16  # a larger body may have to wait for the caller, and so need
 _SLICE = 2**18
 
 
+class Callers(set["Caller"]):
+    """The requests in progress."""
+
+    size = 0  # of their bodies
+
+
 class Caller:
     """Writing raises `Refused` if the caller has gone or does not read."""
 
-    __slots__ = ("_request", "_settings", "key", "outcome", "reason", "response", "started")
+    __slots__ = (
+        "_callers",
+        "_request",
+        "_settings",
+        "_size",
+        "key",
+        "outcome",
+        "reason",
+        "response",
+        "started",
+    )
 
-    def __init__(self, request: web.BaseRequest, settings: Settings) -> None:
+    def __init__(self, request: web.BaseRequest, settings: Settings, callers: Callers) -> None:
+        self._callers = callers
+        self._size = 0
+        callers.add(self)
         self._request = request
         self._settings = settings
         self.started = monotonic()
@@ -32,19 +51,24 @@ class Caller:
         self.reason: Reason | None = Refusal.CALLER_LEFT
         self.key = ""
 
+    def leave(self) -> None:
+        self._callers.remove(self)
+        self._callers.size -= self._size
+
     def count_as(self, outcome: Outcome, reason: Reason | None = None) -> None:
         self.outcome, self.reason = outcome, reason
 
     async def call(self) -> Call:
         request = self._request
+        if len(self._callers) > self._settings.limits.requests:
+            raise Refused(Refusal.OVERLOADED)
         target = request.raw_path
         if not target.startswith("/"):  # an absolute URL must not choose the host
             target = request.rel_url.raw_path_qs
             if not target.startswith("/"):
                 raise Refused(Refusal.BAD_REQUEST)
         content = request.content
-        body = content.read_nowait() if content.is_eof() else await self._upload()
-        self._check_size(len(body))
+        body = self._held(content.read_nowait()) if content.is_eof() else await self._upload()
         return Call(request.method, target, tuple(request.headers.items()), body)
 
     async def send(self, reply: Reply, headers: Headers) -> None:
@@ -112,15 +136,14 @@ class Caller:
 
     async def _upload(self) -> bytes:
         request = self._request
-        self._check_size(request.content_length or 0)
+        self._check_room(request.content_length or 0)
         if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
             request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-        chunks, size = [], 0
+        chunks = []
         try:
             async with asyncio.timeout(self._settings.timeouts.client):
                 while chunk := await request.content.readany():
-                    chunks.append(chunk)
-                    self._check_size(size := size + len(chunk))
+                    chunks.append(self._held(chunk))
         except TimeoutError:
             raise Refused(Refusal.SLOW_UPLOAD) from None
         except ConnectionError:
@@ -129,9 +152,18 @@ class Caller:
             raise Refused(Refusal.BAD_REQUEST) from None
         return b"".join(chunks)
 
-    def _check_size(self, size: int) -> None:
-        if size > (limit := self._settings.limits.body):
-            raise Refused(Refusal.BODY_TOO_LARGE, f"That is {limit} bytes.")
+    def _held(self, chunk: bytes) -> bytes:
+        self._check_room(len(chunk))
+        self._size += len(chunk)
+        self._callers.size += len(chunk)
+        return chunk
+
+    def _check_room(self, more: int) -> None:
+        limits = self._settings.limits
+        if self._size + more > limits.body:
+            raise Refused(Refusal.BODY_TOO_LARGE, f"That is {limits.body} bytes.")
+        if self._callers.size + more > max(limits.bodies, limits.body):
+            raise Refused(Refusal.OVERLOADED)
 
 
 def error_in(dialect: Dialect, refused: Refused) -> Json:

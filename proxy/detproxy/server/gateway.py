@@ -14,7 +14,7 @@ from detproxy.pinning.planner import Planner
 from detproxy.reasons import Bypass, Outcome, Refusal, Refused
 from detproxy.routing.transport import Call
 from detproxy.server import models
-from detproxy.server.caller import Caller
+from detproxy.server.caller import Caller, Callers
 from detproxy.server.delivery import Delivery, replay
 from detproxy.server.relay import relay
 from detproxy.stores.pins import Pins
@@ -37,13 +37,12 @@ class Gateway:
         self._settings = settings
         self._metrics = metrics
         self._explanations = logs.Throttle(seconds=600)
-        self.callers: set[Caller] = set()
+        self.callers = Callers()
         self.closing = False
         metrics.in_progress.set_function(lambda: len(self.callers))
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        caller, call = Caller(request, self._settings), None
-        self.callers.add(caller)
+        caller, call = Caller(request, self._settings, self.callers), None
         try:
             call = await caller.call()
             if not await self._answer(caller, call, second_try=False):
@@ -54,7 +53,7 @@ class Gateway:
             refused = error if isinstance(error, Refused) else Refused(Refusal.INTERNAL)
             caller.refuse(refused, self._planner.dialect(call or Call("POST", request.raw_path)))
         finally:
-            self.callers.remove(caller)
+            caller.leave()
             self._record(caller)
         assert caller.response is not None
         if self.closing:

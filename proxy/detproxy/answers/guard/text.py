@@ -62,7 +62,7 @@ def _runaway(text: str, ended: bool) -> Run | None:
     """Repetition that is nearly all of the text, or that the text never got out of."""
     if run := run_ending(text):
         shortest = 32 if run.unit == " " else 12  # indentation comes in long tokens
-        if run.length >= max(shortest, 0.8 * len(text)) and run.repeats >= 6:
+        if run.length >= max(shortest, 0.8 * len(text)) and run.repeats >= (10 if ended else 6):
             return run
         if run.length >= (300 if ended else 80) and run.repeats >= (10 if ended else 3):
             return run

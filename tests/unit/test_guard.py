@@ -1,0 +1,64 @@
+import json
+import math
+from pathlib import Path
+
+import pytest
+
+from detproxy.answers import guard
+from detproxy.answers.guard import Doubt
+from detproxy.dialects import forms
+from detproxy.dialects.answer import Answer, Choice, Reply, Token
+from detproxy.dialects.openai import COMPLETIONS
+
+DATA = Path(__file__).parents[1] / "data"
+LOGPROB_CASES = json.loads((DATA / "logprob-faults.json").read_text())
+PROSE = "Glaciers form where more snow falls each winter than melts in summer. "
+
+
+def answer(text, finish="length", count=0, **parts):
+    return Answer([Choice(finish, text, **parts)], count)
+
+
+@pytest.mark.parametrize("case", LOGPROB_CASES, ids=lambda case: case["name"])
+def test_junk_prefixes_are_told_from_their_look_alikes(case):
+    read = forms.read(COMPLETIONS, Reply(200, (), json.dumps(case["response"]).encode()))
+    prompt = case["request"]["prompt"]
+
+    assert guard.has_corrupt_logprobs(read, prompt) == (case["label"] == "corrupt")
+    assert guard.doubt(read, prompt) is None
+
+
+@pytest.mark.parametrize(
+    ("value", "corrupt"),
+    [(math.nan, True), (0.5, True), (math.inf, True), (1e-6, False), (-math.inf, False)],
+)
+def test_a_logprob_is_a_number_up_to_zero(value, corrupt):
+    chosen = Choice("stop", "a", tokens=[Token(1, "a", value)])
+    other = Choice("stop", "a", tokens=[Token(1, "a", -1.0, [("b", value)])])
+
+    assert guard.has_corrupt_logprobs(Answer([chosen], 1), "") == corrupt
+    assert guard.has_corrupt_logprobs(Answer([other], 1), "") == corrupt
+
+
+@pytest.mark.parametrize(
+    ("suspect", "sign"),
+    [
+        (answer(""), Doubt.EMPTY),
+        (answer("You" + "!" * 99), Doubt.FLOOD),
+        (answer(PROSE + "=" * 900 + " Done.", "stop"), Doubt.FLOOD),
+        (answer("", reasoning="Wait, let me check that again. " * 9), Doubt.LOOP),
+        (answer("", tool_calls=[("f", '{"a":' + " \n\t" * 50)]), Doubt.FLOOD),
+        (answer("".join(f"{n}. It is a good idea to rest.\n" for n in range(30))), Doubt.LOOP),
+        (answer("Sure", count=500), Doubt.HIDDEN_FLOOD),
+        (answer("Hi", tokens=[Token(0, "<pad>", -1, (), True)] * 20), Doubt.HIDDEN_FLOOD),
+        (answer(PROSE, tokens=[Token(n, "w", -8) for n in range(20)]), Doubt.SALAD),
+    ],
+)
+def test_each_part_of_an_answer_can_give_it_away(suspect, sign):
+    assert guard.doubt(suspect, "Tell me about ice.") is sign
+
+
+def test_a_prompt_that_is_echoed_is_not_judged():
+    prompt = "-" * 400
+    assert guard.doubt(answer(prompt + "-"), prompt) is None
+    assert guard.doubt(answer(prompt + "-"), "Draw.") is Doubt.FLOOD
