@@ -1,6 +1,7 @@
 import json
 import math
 from pathlib import Path
+from statistics import mean
 
 import pytest
 
@@ -8,10 +9,16 @@ from detproxy.answers import guard
 from detproxy.answers.guard import Doubt
 from detproxy.dialects import forms
 from detproxy.dialects.answer import Answer, Choice, Reply, Token
-from detproxy.dialects.openai import COMPLETIONS
+from detproxy.dialects.openai import CHAT, COMPLETIONS
+from detproxy.dialects.tgi import GENERATE
 
 DATA = Path(__file__).parents[1] / "data"
-LOGPROB_CASES = json.loads((DATA / "logprob-faults.json").read_text())
+LOGPROB_CASES = [
+    case
+    for name in ("logprob-faults.json", "logprob-faults-2.json")
+    for case in json.loads((DATA / name).read_text())
+]
+DIALECTS = {"chat": CHAT, "completions": COMPLETIONS, "generate": GENERATE}
 PROSE = "Glaciers form where more snow falls each winter than melts in summer. "
 
 
@@ -19,10 +26,46 @@ def answer(text, finish="length", count=0, **parts):
     return Answer([Choice(finish, text, **parts)], count)
 
 
+@pytest.mark.parametrize("name", ["answers.jsonl", "answers-2.jsonl"])
+def test_most_garbage_is_doubted_and_few_healthy_answers_are(name):
+    doubted = {"garbage": [], "healthy": []}
+    for row in map(json.loads, (DATA / name).read_text().splitlines()):
+        sign = guard.doubt(answer(row["text"], row["finish_reason"]), row["prompt"])
+        doubted[row["label"]].append(sign is not None)
+
+    assert mean(doubted["garbage"]) >= 0.9
+    assert mean(doubted["healthy"]) <= 0.15
+
+
+@pytest.mark.parametrize("unit", ["!", "the ", "<unk>"])
+def test_a_flood_is_found_wherever_it_starts(unit):
+    prose = " ".join(f"Sample {n} weighed {n * n} grams." for n in range(99))
+    assert guard.doubt(answer(prose, "stop"), "") is None
+    for start in range(50):
+        text = prose[:start] + (unit * 200)[:200] + prose[start:]
+        assert guard.doubt(answer(text, "stop"), "") in (Doubt.FLOOD, Doubt.LOOP)
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ["Use", "<br><br>", "here"],
+        [" ax", " aby", " abcz", " abcdw", " abcdev", " abcdefu"],
+        [f" inter{letter}" for letter in "abcdefghij"],
+    ],
+)
+def test_odd_tokens_are_junk_only_if_the_prompt_lacks_them(texts):
+    scored = answer("", prompt_tokens=[Token(n, text, -1.0) for n, text in enumerate(texts)])
+
+    assert not guard.has_corrupt_logprobs(scored, "".join(texts))
+    assert guard.has_corrupt_logprobs(scored, "Name a red fruit.")
+
+
 @pytest.mark.parametrize("case", LOGPROB_CASES, ids=lambda case: case["name"])
 def test_junk_prefixes_are_told_from_their_look_alikes(case):
-    read = forms.read(COMPLETIONS, Reply(200, (), json.dumps(case["response"]).encode()))
-    prompt = case["request"]["prompt"]
+    dialect = DIALECTS[case.get("dialect", "completions")]
+    read = forms.read(dialect, Reply(200, (), json.dumps(case["response"]).encode()))
+    prompt = dialect.prompt_text(case["request"])
 
     assert guard.has_corrupt_logprobs(read, prompt) == (case["label"] == "corrupt")
     assert guard.doubt(read, prompt) is None

@@ -3,8 +3,8 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Sequence
-from itertools import groupby, pairwise
+from collections.abc import Iterator, Sequence
+from itertools import groupby, islice, pairwise
 from statistics import median
 
 from detproxy.answers.compare import common_length
@@ -13,6 +13,9 @@ from detproxy.dialects.answer import Choice, Token
 _ROUNDING = 1e-3  # by which a logprob may pass zero
 _FLAT = -4.0
 _SENTINEL = -9000.0  # below this, a value stands for minus infinity
+
+_SEARCHES = 8  # of the prompt for each sign, which keeps the time linear
+_WORD_MARKS = " ▁Ġ#"  # how vocabularies spell the start or the middle of a word
 
 _ATOMIC = re.compile(r"<[^<>]*>|token_id:\d+|bytes:.*")  # names for a token, not its text
 _REPEATED_MARKER = re.compile(r"(<[^<>\s]{1,60}>)\1")
@@ -51,30 +54,41 @@ def is_flat(tokens: Sequence[Token]) -> bool:
 
 
 def _has_junk_prefix(tokens: Sequence[Token], prompt: str) -> bool:
-    """A detokeniser that is off by one puts a growing pile of earlier tokens before each one."""
+    """A detokeniser that is off by one puts a pile of earlier tokens before each one."""
     texts = [token.text for token in tokens]
-    strays = {text for text in texts if _WORD_AFTER_BLANK_LINES.match(text)}
-    return (
-        any(map(_REPEATED_MARKER.search, texts))
-        or _prefix_grows(texts)
-        or _one_id_has_two_texts(tokens)
-        or (len(strays) > 1 and bool(prompt) and not any(t in prompt for t in sorted(strays)[:8]))
-    )
+    signs = [filter(_REPEATED_MARKER.search, texts), _behind_growing_prefix(texts)]
+    if prompt:  # too weak to go by where the prompt came as token ids
+        signs += [_behind_blank_lines(texts), _behind_one_prefix(texts[1:])]
+    # However odd a token looks, it is no junk if the caller wrote it.
+    odd = (text.lstrip(_WORD_MARKS) for sign in signs for text in islice(sign, _SEARCHES))
+    return any(text not in prompt for text in odd) or _one_id_has_two_texts(tokens)
 
 
-def _prefix_grows(texts: list[str]) -> bool:
-    """Whether what each token shares with the next keeps growing, with real text behind it."""
+def _behind_growing_prefix(texts: list[str]) -> Iterator[str]:
+    """Where what each token shares with the next keeps growing, with real text behind it."""
     shared = rises = 0
     for before, text in pairwise(texts):
         length = 0 if _ATOMIC.fullmatch(text) else common_length(before, text)
         if length < shared:
             rises = 0
-        elif length > shared and set(text[length:].strip()) - set(text[:length]):
+        elif shared < length < len(before) and set(text[length:].strip()) - set(text[:length]):
             rises += 1
-        if rises >= 4:
-            return True
+            if rises >= 4:
+                yield text
         shared = length
-    return False
+
+
+def _behind_blank_lines(texts: list[str]) -> Iterator[str]:
+    strays = dict.fromkeys(filter(_WORD_AFTER_BLANK_LINES.match, texts))
+    if len(strays) > 1:  # one may come from a chat template
+        yield from strays
+
+
+def _behind_one_prefix(texts: list[str]) -> Iterator[str]:
+    """All the tokens, if all begin alike. Raw bytes of one script do, but are not ASCII."""
+    words = sorted({text.lstrip(_WORD_MARKS) for text in texts if not _ATOMIC.fullmatch(text)})
+    if len(words) >= 8 and common_length(words[0], words[-1]) >= 2 and words[0][:2].isascii():
+        yield from words
 
 
 def _one_id_has_two_texts(tokens: Sequence[Token]) -> bool:

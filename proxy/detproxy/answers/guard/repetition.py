@@ -1,10 +1,14 @@
 """Finding exact repetition, in time linear in the text."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 _LONGEST_UNIT = 4000
 _PROBE = 8  # characters by which an earlier repeat is found
 _TRIES = 8
+_STRETCH = 160  # longer than a ruler
+_STRIDE = 40
+_SHORT_UNIT = 20
 
 
 class Run(NamedTuple):
@@ -26,6 +30,15 @@ def run_ending(text: str) -> Run | None:
         runs.append(Run(text[-period:], period + _matching(text, period)))
         end = found + len(probe) - 1
     return max(runs, key=lambda run: (run.length, run.repeats), default=None)
+
+
+def runs_within(text: str) -> Iterator[Run]:
+    """Long stretches of a short unit, anywhere. None is missed that is a stride over the least."""
+    for start in range(0, len(text) - _STRETCH + 1, _STRIDE):
+        stretch = text[start : start + _STRETCH]
+        period = stretch.find(stretch[:_SHORT_UNIT], 1, 2 * _SHORT_UNIT)
+        if period > 0 and stretch.startswith(stretch[period:]):
+            yield Run(stretch[-period:], _STRETCH)
 
 
 def _matching(text: str, period: int) -> int:

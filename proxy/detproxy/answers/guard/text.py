@@ -12,7 +12,7 @@ from enum import StrEnum
 from functools import lru_cache
 from itertools import pairwise
 
-from detproxy.answers.guard.repetition import Run, run_ending
+from detproxy.answers.guard.repetition import Run, run_ending, runs_within
 
 _WINDOW = 500
 
@@ -20,13 +20,9 @@ _WORD = re.compile(r"[^\W\d_]+")
 _MARKER = re.compile(r"<[^<>\s/][^<>\s]{0,40}>|\[[A-Za-z_]{3,20}\d{0,5}\]")
 _QUOTED = re.compile(r"[\"'`“‘«「]([^\"`“”«»「」\n]{1,200}?)[\"'`”’»」]")  # noqa: RUF001
 _GLUED = re.compile(r"[a-z][A-Z]|[a-z]{14}")
+_STRETCHED = re.compile(r"([^\W\d_])\1{9}")
 _PAUSE = re.compile(r"[.,;:!?]\s|\n")
-_ONE_WRITING = {
-    "HIRAGANA": "CJK",
-    "KATAKANA": "CJK",
-    "KATAKANA-HIRAGANA": "CJK",
-    "IDEOGRAPHIC": "CJK",
-}
+_ONE_WRITING = {"HIRAGANA": "CJK", "KATAKANA": "CJK", "IDEOGRAPHIC": "CJK"}
 
 
 class Doubt(StrEnum):
@@ -42,7 +38,7 @@ class Doubt(StrEnum):
 def doubt_text(text: str, prompt: str, ended: bool) -> Doubt | None:
     """`ended` says that the model stopped by itself, which a degenerate one seldom does."""
     tail = text[-_WINDOW:]
-    if len(text) - len(text.rstrip()) >= 100 or _is_markers(tail):
+    if len(text) - len(text.rstrip()) >= 100 or _is_markers(tail) or _is_stretched(tail):
         return Doubt.FLOOD
     if run := _runaway(text, ended):
         if _was_asked_for(run, prompt, ended):
@@ -51,25 +47,30 @@ def doubt_text(text: str, prompt: str, ended: bool) -> Doubt | None:
     if _is_noise(tail):
         return Doubt.NOISE
     words = _WORD.findall(tail)
-    if _is_soup(words, tail):
+    if _is_soup(words, tail) or _is_letter_soup(words):
         return Doubt.SOUP
     if not ended and _is_circling(words, tail):
         return Doubt.LOOP
-    return Doubt.SALAD if _mixes_scripts(tail) or _is_fragments(words, tail) else None
+    # A sound start hides fragments from the whole window, so its later half is judged too.
+    fragments = _is_fragments(tail) or _is_fragments(tail[-_WINDOW // 2 :])
+    return Doubt.SALAD if fragments or _mixes_scripts(tail) else None
 
 
 def _runaway(text: str, ended: bool) -> Run | None:
-    """Repetition that is nearly all of the text, or that the text never got out of."""
+    """Repetition that is nearly all of the text, that it never got out of, or that floods it."""
     if run := run_ending(text):
         shortest = 32 if run.unit == " " else 12  # indentation comes in long tokens
         if run.length >= max(shortest, 0.8 * len(text)) and run.repeats >= (10 if ended else 6):
             return run
         if run.length >= (300 if ended else 80) and run.repeats >= (10 if ended else 3):
             return run
-    # A few characters after it do not make up for a flood that is longer than any ruler.
-    run = run_ending(text[: len(text) * 9 // 10])
-    wordy = run and (len(run.unit) == 1 or run.unit.strip().isalpha())
-    return run if run and wordy and run.length >= 250 and run.repeats >= 40 else None
+    runs = dict.fromkeys(runs_within(text))  # a long run is found many times
+    return next((run for run in runs if not _could_be_data(run.unit)), None)
+
+
+def _could_be_data(unit: str) -> bool:
+    """Cells and array items repeat. One character, a word or a special token should not."""
+    return not (len(unit) == 1 or unit.replace(" ", "").isalpha() or _is_markers(unit * 9))
 
 
 def _was_asked_for(run: Run, prompt: str, ended: bool) -> bool:
@@ -87,9 +88,19 @@ def _is_markers(tail: str) -> bool:
     return covered and len(markers) >= max(8, 4 * closers)
 
 
+def _is_stretched(tail: str) -> bool:
+    """Stuck on one letter after another."""
+    stuck = _STRETCHED.findall(tail)
+    return len(set(stuck)) >= 3 and 10 * len(stuck) >= len(tail) / 2
+
+
 def _is_noise(tail: str) -> bool:
     counts = Counter(tail)
     if sum(n for c, n in counts.items() if _is_debris(c)) >= max(6, len(tail) / 8):
+        return True
+    # Every language comes back to its common characters, and puts its accents on letters.
+    accents = sum(n for c, n in counts.items() if unicodedata.combining(c))
+    if len(tail) >= 100 and max(len(counts), accents) >= 0.9 * len(tail):
         return True
     symbols = {c: n for c, n in counts.items() if not (c.isalnum() or c.isspace()) and c.isascii()}
     return (
@@ -108,7 +119,8 @@ def _is_debris(character: str) -> bool:
 
 def _is_soup(words: list[str], tail: str) -> bool:
     counts = Counter(words)
-    if len(words) < 24 or len(counts) > 0.3 * len(words):
+    spaced = len(tail.split()) >= len(words) / 2  # unlike the names in markup
+    if len(words) < 24 or len(counts) > 0.3 * len(words) or not spaced:
         return False
     # Labels, notes and refrains stutter too, but on one or two words, or in capitals.
     stutters = Counter(
@@ -119,6 +131,12 @@ def _is_soup(words: list[str], tail: str) -> bool:
     small = sum(n for word, n in counts.items() if len(word) <= 4 and word.islower())
     varied = len(set(pairwise(words))) >= 2 * len(counts) and max(counts.values()) < len(words) / 2
     return varied and small >= 0.9 * len(words) and sum(map(len, words)) >= 0.4 * len(tail)
+
+
+def _is_letter_soup(words: list[str]) -> bool:
+    """Soup in a script without spaces. In ASCII, so few letters are DNA or hex."""
+    letters = "".join(words)
+    return len(letters) >= 100 and len(set(letters)) <= 10 and not letters.isascii()
 
 
 def _is_circling(words: list[str], tail: str) -> bool:
@@ -141,14 +159,15 @@ def _mixes_scripts(tail: str) -> bool:
 @lru_cache(maxsize=8192)
 def _script(character: str) -> str | None:
     """A letter's script, "" for what parts words, and None for spaces and accents."""
-    if character == " " or unicodedata.category(character).startswith("M"):
+    if character == " " or unicodedata.category(character).startswith(("M", "Lm")):
         return None
     name = unicodedata.name(character, "").partition(" ")[0] if character.isalpha() else ""
     return _ONE_WRITING.get(name, name)
 
 
-def _is_fragments(words: list[str], tail: str) -> bool:
+def _is_fragments(tail: str) -> bool:
     """Spaced like prose, but with words glued together, and no pauses or small words."""
+    words = _WORD.findall(tail)
     return (
         tail.count(" ") >= max(10, len(tail) / 40)
         and sum(map(len, words)) >= 0.75 * len(tail)
