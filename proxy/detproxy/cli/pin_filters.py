@@ -1,5 +1,6 @@
 """What every `detproxy pins` command takes: a store, and a selection of its pins."""
 
+import asyncio
 import functools
 import re
 import time
@@ -14,7 +15,7 @@ import uvloop
 
 from detproxy.cli.options import setting_flags, settings_from
 from detproxy.cli.terminal import progress, warn
-from detproxy.config import SettingsError
+from detproxy.config import Settings, SettingsError
 from detproxy.config.values import duration
 from detproxy.stores import store_at
 from detproxy.stores.contract import Store
@@ -39,14 +40,22 @@ def _moment(_: click.Context, __: click.Parameter, given: str | None) -> float |
     raise click.BadParameter("write 2026-01-31, 2026-01-31T12:00Z, or an age such as 2h or 7d")
 
 
+def _name(_: click.Context, __: click.Parameter, given: str | None) -> str | None:
+    if given == "":  # an unset shell variable would select every pin that lacks this field
+        raise click.BadParameter("it is empty")
+    return given
+
+
+_named = functools.partial(click.option, callback=_name)
+
 _FILTERS = (
     click.option(
         "--key", multiple=True, metavar="KEY", callback=_keys, help="A key, or its start."
     ),
-    click.option("--model", metavar="NAME", help="The model that was asked for."),
-    click.option("--identity", metavar="TEXT", help="The model identity, or revision."),
-    click.option("--replica", metavar="URL", help="The replica that generated it."),
-    click.option("--build", metavar="TEXT", help="That replica's engine build."),
+    _named("--model", metavar="NAME", help="The model that was asked for."),
+    _named("--identity", metavar="TEXT", help="The model identity, or revision."),
+    _named("--replica", metavar="URL", help="The replica that generated it."),
+    _named("--build", metavar="TEXT", help="That replica's engine build."),
     click.option("--since", metavar="TIME", callback=_moment, help="Pinned at or after, as in 2h."),
     click.option("--before", metavar="TIME", callback=_moment, help="Pinned before, as in 7d."),
 )
@@ -70,20 +79,31 @@ def over_pins(work: Callable[..., Coroutine[Any, Any, None]]) -> Callable[..., N
             async with opened(settings.store, settings.store_password, create=False) as source:
                 await work(Walk(source, selection, lambda _: None, _skip), **options)
 
-        uvloop.run(run())
+        click.get_current_context().obj = settings
+        # Not `Runner.run`, which holds Ctrl-C back until the next await, and so ignores it at a
+        # question and while a pager keeps the output waiting.
+        with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+            runner.get_loop().run_until_complete(run())
 
     for option in reversed(_FILTERS):
         command = option(command)
     return command
 
 
+def spare_password() -> str | None:
+    """`store_password`, unless it is that of the Redis being read, which no other may see."""
+    settings: Settings = click.get_current_context().obj
+    return None if settings.store.startswith("redis") else settings.store_password
+
+
 @asynccontextmanager
 async def opened(url: str, password: str | None, *, create: bool) -> AsyncIterator[Store]:
     if url == "memory://":
-        raise SettingsError("store: memory:// lives inside one proxy, and cannot be reached")
+        raise SettingsError("memory:// lives inside one proxy, and cannot be reached")
     store = store_at(url, password=password)
     try:
         await store.open(create=create)
+        await store.get("")  # so that an outage shows before anything is printed or created
         yield store
     finally:
         await store.close()

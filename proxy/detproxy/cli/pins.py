@@ -2,18 +2,20 @@
 
 import json
 from collections import Counter, defaultdict
+from collections.abc import AsyncIterator
 from dataclasses import replace
 
 import click
 
+from detproxy.answers.pin import Pin
 from detproxy.answers.summary import in_full, summary, timestamp
-from detproxy.cli.pin_filters import opened, over_pins, shown
+from detproxy.cli.pin_filters import opened, over_pins, shown, spare_password
 from detproxy.cli.terminal import print_json, print_table, printable, warn
 from detproxy.config.values import store_url
 from detproxy.stores import upkeep
 from detproxy.stores.selection import Selection, Walk
 
-_ROW = "{key:12.12}  {created:20}  {model:28.28}  {replica:28}  {build:14}  {tokens:>6}"
+_HEADING = ("KEY", "CREATED", "TOKENS", "MODEL", "BUILD", "REPLICA")
 _GROUPS = ("model", "identity", "replica", "build")
 _MOST_GROUPS = 1000
 
@@ -28,19 +30,42 @@ def pins() -> None:
 @click.option("--limit", type=click.IntRange(1), help="Stop after this many.")
 async def list_(walk: Walk, as_json: bool, limit: int | None) -> None:
     """List pins, in no particular order."""
-    names = ("key", "created", "model", "replica", "build", "tokens")
-    click.echo("[" if as_json else _ROW.format_map({n: n.upper() for n in names}), nl=not as_json)
-    count = 0
-    async for pin in walk.pins():
-        row = summary(pin)
-        if as_json:
-            click.echo(f"{',' if count else ''}\n{json.dumps(row)}", nl=False)
-        else:
-            click.echo(printable(_ROW.format_map(row | {"model": pin.model or pin.parts.identity})))
-        if (count := count + 1) == limit:
-            break
-    if as_json:
-        click.echo("\n]")
+    await (_list_json if as_json else _list_table)(_first(walk, limit))
+
+
+async def _first(walk: Walk, limit: int | None) -> AsyncIterator[list[Pin]]:
+    async for batch in walk.batches():
+        if found := [pin for _, pin in batch[:limit]]:
+            yield found
+        if limit and not (limit := limit - len(found)):
+            return
+
+
+async def _list_json(batches: AsyncIterator[list[Pin]]) -> None:
+    click.echo("[", nl=False)
+    separator = "\n"
+    async for batch in batches:
+        click.echo(separator + ",\n".join(json.dumps(summary(pin)) for pin in batch), nl=False)
+        separator = ",\n"
+    click.echo("\n]")
+
+
+async def _list_table(batches: AsyncIterator[list[Pin]]) -> None:
+    """Rows are printed as they come, so a column widens when a later batch needs it to."""
+    heading: list[tuple[str, ...]] = [_HEADING]
+    widths = [0] * len(_HEADING)
+    async for batch in batches:
+        rows, heading = [*heading, *map(_row, batch)], []
+        widths = [max(width, *(len(row[i]) for row in rows)) for i, width in enumerate(widths)]
+        click.echo("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))
+    if heading:
+        warn("no pins found")
+
+
+def _row(pin: Pin) -> tuple[str, ...]:
+    made = pin.provenance
+    names = (pin.model or pin.parts.identity, made.build or "-", made.replica)
+    return pin.key[:12], timestamp(made.created), f"{made.tokens:6}", *map(printable, names)
 
 
 @pins.command()
@@ -58,7 +83,7 @@ async def show(walk: Walk, as_json: bool) -> None:
     if as_json:
         return print_json(facts)
     for name, value in summary(found[0]).items():
-        click.echo(printable(f"{name:9} {value}"))
+        click.echo(printable(f"{name:9} {value}".rstrip(" ")))
     for answer in facts["answers"] or [facts["body"]]:
         click.echo("\n" + printable(answer, keep="\n\t"))
     return None
@@ -73,17 +98,18 @@ async def stats(walk: Walk, as_json: bool) -> None:
     times: list[float] = []
     with shown(walk, "Counting") as walk:
         async for pin in walk.pins():
-            row = summary(pin)
-            totals.update(pins=1, bytes=row["bytes"], tokens=row["tokens"])
-            times = [pick([*times, pin.provenance.created]) for pick in (min, max)]
-            for name in _GROUPS:
-                room = row[name] in groups[name] or len(groups[name]) < _MOST_GROUPS
-                groups[name][row[name] if room else "(others)"] += 1
+            made = pin.provenance
+            totals.update(pins=1, bytes=len(pin.reply.body), tokens=made.tokens)
+            times = [pick([*times, made.created]) for pick in (min, max)]
+            values = (pin.model, pin.parts.identity, made.replica, made.build)
+            for name, value in zip(_GROUPS, values, strict=True):
+                room = value in groups[name] or len(groups[name]) < _MOST_GROUPS
+                groups[name][value if room else "(others)"] += 1
     oldest, newest = map(timestamp, times) if times else (None, None)
     if as_json:
         by = {f"by_{name}": groups[name] for name in _GROUPS}
         return print_json({**totals, "oldest": oldest, "newest": newest, **by})
-    click.echo("{pins:,} pins, with {bytes:,} bytes and {tokens:,} tokens".format_map(totals))
+    click.echo(_pins(totals["pins"]) + ", {bytes:,} bytes, {tokens:,} tokens".format_map(totals))
     if times:
         click.echo(f"from {oldest} to {newest}")
         rows = [(n, v or "(none)", f"{c:,}") for n in _GROUPS for v, c in groups[n].most_common()]
@@ -105,13 +131,14 @@ async def purge(walk: Walk, as_json: bool, everything: bool, dry_run: bool, yes:
             count = sum([len(keys) async for keys in upkeep.doomed(counting)])
         if dry_run or not count:
             result = {"matched": count, "purged": 0}
-            return print_json(result) if as_json else click.echo(f"would purge {count:,} pins")
-        click.confirm(f"Purge {count:,} pins from {walk.store.name}?", abort=True, err=True)
+            words = f"would purge {_pins(count)}" if count else "no pins found"
+            return print_json(result) if as_json else click.echo(words)
+        click.confirm(f"Purge {_pins(count)} from {walk.store.name}?", abort=True, err=True)
         walk = replace(walk, on_unreadable=lambda *_: None)  # they have been reported
     with shown(walk, "Purging") as walk:
         count = await upkeep.purge(walk)
     result = {"matched": count, "purged": count}
-    return print_json(result) if as_json else click.echo(f"purged {count:,} pins")
+    return print_json(result) if as_json else click.echo(f"purged {_pins(count)}")
 
 
 @pins.command()
@@ -130,7 +157,7 @@ async def copy(walk: Walk, as_json: bool, to: str) -> None:
         skipped += 1
         walk.on_unreadable(key, why)
 
-    async with opened(url, None, create=True) as target:
+    async with opened(url, spare_password(), create=True) as target:
         with shown(replace(walk, on_unreadable=skip), "Copying") as copying:
             counts = await upkeep.copy(
                 copying, target, lambda key: warn(f"conflict {key}: the target keeps its own pin")
@@ -140,3 +167,7 @@ async def copy(walk: Walk, as_json: bool, to: str) -> None:
         "copied {copied:,}, already there {present:,}, conflicts {conflicts:,}, skipped {skipped:,}"
     )
     return print_json(counts) if as_json else click.echo(words.format_map(counts))
+
+
+def _pins(count: int) -> str:
+    return "1 pin" if count == 1 else f"{count:,} pins"

@@ -33,10 +33,11 @@ class Selection:
         made, identity = pin.provenance, pin.parts.identity
         # TGI's native requests name no model, but its identity begins with the name.
         names = (None, pin.model, identity, identity.rpartition("@")[0] or None)
+        replica = self.replica and self.replica.rstrip("/")
         return (
             self.model in names
             and self.identity in (None, identity)
-            and self.replica in (None, made.replica, made.replica.partition("://")[2])
+            and replica in (None, made.replica, made.replica.partition("://")[2])
             and self.build in (None, made.build)
             and (self.since is None or made.created >= self.since)
             and (self.before is None or made.created < self.before)

@@ -1,6 +1,7 @@
 """The SQLite file: its schema, and connections that keep its I/O off the event loop."""
 
 import asyncio
+import os
 import sqlite3
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -63,7 +64,7 @@ class Connection:
 
     def _run(self, work: Callable[[sqlite3.Connection], T]) -> T:
         try:
-            self._db = self._db or sqlite3.connect(self._path, isolation_level=None)
+            self._db = self._db or _connect(self._path)
             return work(self._db)
         except sqlite3.Error as error:
             raise StoreError(f"{self._path}: {error}") from None
@@ -81,7 +82,9 @@ def prepare(path: Path, create: bool) -> None:
                 raise NoSuchStore(f"{path} does not exist")
             path.parent.mkdir(parents=True, exist_ok=True)
             path.touch(0o600)  # answers are stored in clear
-        with closing(sqlite3.connect(path, isolation_level=None)) as db:
+        if create and not _writable(path):
+            raise StoreError(f"cannot write to {path}: it or its directory is read-only")
+        with closing(_connect(path)) as db:
             if _is_blank(path, db):
                 if not create:
                     raise NoSuchStore(f"{path} is empty, and no store")
@@ -91,6 +94,18 @@ def prepare(path: Path, create: bool) -> None:
         raise StoreError(f"cannot open {path}: {error.strerror}") from None
     except sqlite3.Error as error:
         raise StoreError(f"cannot use {path} as a store: {error}") from None
+
+
+def _writable(path: Path) -> bool:
+    return os.access(path, os.W_OK) and os.access(path.resolve().parent, os.W_OK)
+
+
+def _connect(path: Path) -> sqlite3.Connection:
+    # To read a file in WAL mode SQLite makes two more beside it, which a read-only place forbids
+    # and a read-only file leaves behind. Where there is no log, the file itself holds everything.
+    path = path.resolve()
+    query = "" if _writable(path) or Path(f"{path}-wal").exists() else "?immutable=1"
+    return sqlite3.connect(path.as_uri() + query, uri=True, isolation_level=None)
 
 
 def _is_blank(path: Path, db: sqlite3.Connection) -> bool:

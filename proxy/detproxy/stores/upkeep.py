@@ -22,14 +22,15 @@ async def purge(walk: Walk) -> int:
     # A flight that began before the purge has now either committed, so that the walk finds its
     # pin, or lost its lease. What a flight will pin is not known yet, so all leases go.
     await walk.store.drop_leases(walk.selection.whole_keys)
-    return sum([await walk.store.remove(keys) async for keys in doomed(walk)])
+    return sum([await walk.store.remove(keys) async for keys in doomed(walk) if keys])
 
 
 async def copy(walk: Walk, target: Store, on_conflict: Callable[[str], object]) -> Counter[str]:
     """Counts pins as copied, present or conflicts. It replaces none, so it can be run again."""
     counts = Counter(copied=0, present=0, conflicts=0)
     async for batch in walk.batches():
-        records = [stored for stored, _ in batch]
+        if not (records := [stored for stored, _ in batch]):
+            continue
         for stored, standing in zip(records, await target.add(records), strict=True):
             if standing is not None and _is_damaged(stored, standing):
                 await target.discard(stored.key, standing)
