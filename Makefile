@@ -13,9 +13,10 @@ test: .venv/.dev .tools/bin/redis-server .tools/bin/valkey-server  ## Unit tests
 test-engine: .venv/.dev .tools/bin/llama-server .tools/smol.gguf  ## Real clients, real llama.cpp
 	$(BIN)/pytest -q tests/engine
 
-bench: .venv/.run .tools/bin/nginx .tools/bin/wrk  ## Hits a second, and how busy a solo replica is kept
+bench: .venv/.run .tools/bin/nginx .tools/bin/wrk .tools/bin/redis-server  ## Hits a second, a solo replica's use, upkeep of pins
 	$(BIN)/python -m benchmarks.hits
 	$(BIN)/python -m benchmarks.solo
+	$(BIN)/python -m benchmarks.upkeep
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
