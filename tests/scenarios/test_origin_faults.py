@@ -147,7 +147,8 @@ async def test_a_huge_line_split_inside_a_character_keeps_its_bytes(engine, prox
     engine.hold()
     caller = proxy.stream(stream_options={"include_usage": True})
     call = await engine.next_call()
-    line = call.wire.token(["@"]).replace(b"@", "é".join(map(str, range(120_000))).encode())
+    text = "é".join(map(str, range(120_000)))
+    line = call.wire.token(["@"]).replace(b"@", text.encode())
     stream = call.wire.token(["Start"]) + line + call.wire.ending(["@"], "stop")
     inside = stream.index("é".encode()) + 1
     await call.write(stream[:inside])
@@ -156,7 +157,7 @@ async def test_a_huge_line_split_inside_a_character_keeps_its_bytes(engine, prox
     call.end()
 
     assert (await caller).body == stream
-    assert (await proxy.post()).text == "Start" + "é" * 400_000
+    assert (await proxy.post()).text == "Start" + text
 
 
 async def test_an_answer_compressed_unasked_reaches_everyone_readable(engine, proxy):
