@@ -1,6 +1,7 @@
 """Output for people. Text from an engine or a store is shown, and never acts on the terminal."""
 
 import json
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -23,7 +24,7 @@ def printable(text: str, *, keep: str = "") -> str:
 
 
 def warn(line: str) -> None:
-    click.echo(printable(line), err=True)
+    print(printable(line), file=sys.stderr)  # which a progress bar takes over, and prints above it
 
 
 def print_json(document: object) -> None:

@@ -1,7 +1,6 @@
 """Telling a model that loops on one prompt from a build that is broken for all."""
 
 import asyncio
-from contextlib import suppress
 from enum import StrEnum
 
 from detproxy import logs
@@ -42,17 +41,24 @@ class Canaries:
         self._limit = limit
         self._metrics = metrics
         self._tasks = tasks
+        self._running: dict[tuple[Replica, str, str], asyncio.Task[Verdict]] = {}
         # For each distrusted replica. None after an error: its credentials may have expired.
         self._standing: dict[Replica, Canary | None] = {}
 
     async def judge(self, replica: Replica, plan: Plan, call: Call) -> Verdict:
         """Asks with the model, route and credentials of the suspect request."""
-        canary = _canary(plan, call)
+        name = replica, plan.model, plan.parts.scope
+        if name not in self._running:  # callers at once share one
+            self._running[name] = self._tasks.spawn(self._judge(replica, _canary(plan, call)))
+            self._running[name].add_done_callback(lambda _: self._running.pop(name))
+        return await asyncio.shield(self._running[name])
+
+    async def _judge(self, replica: Replica, canary: Canary) -> Verdict:
         verdict = await self._run(replica, canary)
         if verdict is Verdict.FAILED and not replica.distrusted:
             replica.distrusted = True
             logs.warning("a replica is distrusted: it failed its canary", **replica.place._asdict())
-            plan.dispatcher.monitor.on_news()
+            canary[0].dispatcher.monitor.on_news()
             self._tasks.spawn(self._watch(replica, canary))
         return verdict
 
@@ -77,9 +83,9 @@ class Canaries:
                 await asyncio.sleep(self._pause)
                 if replica not in dispatcher.backend.replicas:
                     return
-                canary = self._standing[replica] or canary
-                verdict = await self._run(replica, canary)
-                self._standing[replica] = None if verdict is Verdict.ERROR else canary
+                canary = self._standing[replica] = self._standing[replica] or canary
+                if (verdict := await self._run(replica, canary)) is Verdict.ERROR:
+                    self._standing[replica] = None
                 replica.distrusted = verdict is not Verdict.PASSED
         finally:
             del self._standing[replica]
@@ -88,8 +94,11 @@ class Canaries:
 
     async def _run(self, replica: Replica, canary: Canary) -> Verdict:
         verdict = Verdict.ERROR
-        with suppress(Broken, Refused):
+        try:
             verdict = Verdict.PASSED if await self._any_sound(replica, canary) else Verdict.FAILED
+        except Exception as error:  # which must not end the watch over a distrusted replica
+            if not isinstance(error, Broken | Refused):
+                logs.exception("a canary failed to run")
         if replica in canary[0].dispatcher.backend.replicas:
             self._metrics.canaries.labels(*replica.place, verdict).inc()
         return verdict

@@ -57,6 +57,9 @@ class Flight:
         self._sent: list[bytes] = []  # for late joiners
 
     def join(self, seat: Seat) -> None:
+        if self.unpinned and seat.required and not seat.second_try:
+            seat.end(Again())  # what doomed this flight may have passed
+            return
         self.seats.append(seat)
         seat.on_read = self._progress.set
         self._offer(seat)

@@ -55,7 +55,7 @@ class Generation:
             await self._claim.release(failed=holds_others_up(ending))
 
     async def _settle(self) -> Ending:
-        found = self._plan.unpinned or await self._claim.acquire()
+        found = self._plan.unpinned or await self._claim.acquire(on_lost=self._flight.close)
         if isinstance(found, Held):
             return Pinned(found, found=not self._claim.waited)
         if found:
@@ -98,8 +98,10 @@ class Generation:
 
     async def _guard(self, first: Draft) -> Draft:
         """The draft to go on with: this one, a better one, or one that is marked as unfit."""
-        if not first.doubt or first.replica.distrusted or self._flight.unpinned:
+        if not first.doubt or self._flight.unpinned:
             return first
+        if first.replica.distrusted:  # marked now, since a canary may pass before the commit
+            return replace(first, pin=Unpinned.DISTRUSTED)
         self._flight.end_live(_not_pinned(Unpinned.SUSPECT, first))
         result, draft = await self._second_opinion(first)
         self._metrics.second_opinions.labels(first.replica.place.backend, result).inc()

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import secrets
+from collections.abc import Callable
 from weakref import WeakValueDictionary
 
 from detproxy.answers.pin import NewerRecord, Pin
@@ -48,7 +49,7 @@ class Claim:
         self.waited = False
         self.over = False
 
-    async def acquire(self) -> Held | Unpinned | None:
+    async def acquire(self, on_lost: Callable[[], None]) -> Held | Unpinned | None:
         """Waits for the pin or the lease (None), or else says why neither is to be had."""
         pause, failed_before = _FIRST_POLL, None
         while True:
@@ -63,7 +64,7 @@ class Claim:
                 self._maybe_held = False
                 return found
             if found.holder == self._holder:
-                self._renewal = self._tasks.spawn(self._renew())
+                self._renewal = self._tasks.spawn(self._renew(on_lost))
                 return None
             self._maybe_held = False
             if self._holders.abandoned(found.holder):
@@ -95,7 +96,8 @@ class Claim:
             await self._pins.release(self._key, self._holder, failed=failed)
         self._maybe_held, self.over = False, True
 
-    async def _renew(self) -> None:
+    async def _renew(self, on_lost: Callable[[], None]) -> None:
         while True:
             await asyncio.sleep(self._pins.lease_seconds / 4)
-            await self._pins.renew(self._key, self._holder)
+            if not await self._pins.renew(self._key, self._holder):
+                return on_lost()

@@ -50,11 +50,12 @@ class Pins:
             return found
         return await self._take_in(key, found, sent) or Lease("")
 
-    async def renew(self, key: str, holder: str) -> None:
-        with suppress(StoreError):  # the commit finds out whether the lease held
-            await self._calls.make(
-                "renew", lambda: self._store.renew(key, holder, self.lease_seconds)
-            )
+    async def renew(self, key: str, holder: str) -> bool:
+        """False if the lease is known to be lost."""
+        seconds = self.lease_seconds
+        with suppress(StoreError):  # the commit finds out whether it held
+            return await self._calls.make("renew", lambda: self._store.renew(key, holder, seconds))
+        return True
 
     async def release(self, key: str, holder: str, *, failed: bool) -> None:
         with suppress(StoreError):  # it expires
