@@ -28,6 +28,7 @@ def private_state(tmp_path, monkeypatch):
     """No test sees the user's settings or touches the user's pins."""
     for name in [name for name in os.environ if name.startswith("DETPROXY_")]:
         monkeypatch.delenv(name)
+    monkeypatch.setenv("DETPROXY_AUDIT_RATE", "0")  # or one hit in a hundred would call the engine
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
 
 
@@ -63,6 +64,7 @@ def start_proxy(stack):
             "upstream": [e.url for e in engines],
             "listen": "127.0.0.1:0",
             "admin": "127.0.0.1:0",
+            "audit_rate": 0,
         }
         own = await stack.enter_async_context(AsyncExitStack())
         proxy = await own.enter_async_context(running(Settings.model_validate(given | settings)))

@@ -9,6 +9,7 @@ from aiohttp import web
 
 from detproxy import __version__, logs
 from detproxy.config import Settings
+from detproxy.divergence.audits import Auditor
 from detproxy.metrics import Metrics
 from detproxy.pinning.canaries import Canaries
 from detproxy.pinning.flights import Flights
@@ -18,6 +19,7 @@ from detproxy.routing.router import Router
 from detproxy.server.admin import admin_app
 from detproxy.server.drain import Drain
 from detproxy.server.gateway import Gateway
+from detproxy.server.inspector import Inspector
 from detproxy.server.ports import listening
 from detproxy.server.token import admin_token
 from detproxy.stores import store_at
@@ -73,11 +75,16 @@ async def running(settings: Settings) -> AsyncIterator[Proxy]:
         pins = Pins(store, settings, metrics, tasks)
         canaries = Canaries(settings.probe_interval, settings.limits.answer, metrics, tasks)
         flights = Flights(pins, Services(canaries, settings.limits, metrics), tasks)
-        gateway = Gateway(Planner(router, settings), pins, flights, settings, metrics)
+        auditor = Auditor(settings, metrics, tasks)
+        gateway = Gateway(Planner(router, settings), pins, flights, auditor, settings, metrics)
         drain = Drain(gateway, flights, settings.timeouts.drain)
         proxy = Proxy(router, drain, _main_port(gateway))
 
-        app = admin_app(admin_token(settings, create=True), metrics, proxy.unready, drain)
+        token, inspector = (
+            admin_token(settings, create=True),
+            Inspector(router, pins, auditor, metrics),
+        )
+        app = admin_app(token, metrics, proxy.unready, drain, inspector)
         admin = web.AppRunner(app, access_log=None, shutdown_timeout=_LAST_WORDS)
         proxy.admin_url = await stack.enter_async_context(listening(admin, settings.admin, "admin"))
         tasks.spawn(pins.watch())

@@ -1,12 +1,21 @@
 """Every metric, declared once. No label value comes from a caller."""
 
+import collections
 from typing import Any, NamedTuple, TypeVar
 
 import prometheus_client
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    ProcessCollector,
+    generate_latest,
+)
 from prometheus_client.metrics import MetricWrapperBase
 
 from detproxy import __version__
+from detproxy.answers.pin import Pin
 from detproxy.reasons import Bypass, Outcome, Reason, Refusal, Unpinned
 
 prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
@@ -14,7 +23,11 @@ prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
 M = TypeVar("M", bound=MetricWrapperBase)
 
 _SECONDS = (0.0005, 0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900)
-_REASONS = {Outcome.BYPASS: Bypass, Outcome.UNPINNED: Unpinned, Outcome.ERROR: Refusal}
+REASONS: dict[Outcome, type[Reason]] = {
+    Outcome.BYPASS: Bypass,
+    Outcome.UNPINNED: Unpinned,
+    Outcome.ERROR: Refusal,
+}
 
 
 class Declared(NamedTuple):
@@ -22,6 +35,25 @@ class Declared(NamedTuple):
     kind: str
     meaning: str
     labels: tuple[str, ...]
+
+
+class Savings:
+    """Plain sums that reach their counters at a scrape, since every hit adds to them."""
+
+    __slots__ = ("_generations", "_seconds", "_tokens")
+
+    def __init__(self) -> None:
+        self._generations = self._tokens = self._seconds = 0.0
+
+    def add(self, pin: Pin) -> None:
+        self._generations += 1
+        self._tokens += max(pin.provenance.tokens, 0)
+        self._seconds += pin.provenance.seconds
+
+    def take(self) -> tuple[float, float, float]:
+        sums = self._generations, self._tokens, self._seconds
+        self._generations = self._tokens = self._seconds = 0
+        return sums
 
 
 class Metrics:
@@ -94,6 +126,43 @@ class Metrics:
             "weight_updates", "Weight or adapter updates that were relayed.", "backend"
         )
 
+        self.audits = counter(
+            "audits",
+            "Audits: `same`, `diverged`, `logprob_drift`, `shifted` or `failed`.",
+            *("result", *replica),
+        )
+        self.split_position = histogram(
+            "divergence_position",
+            "Where an audit first differed, from 0. The unit is `token` if the engine gave "
+            "logprobs, and otherwise `character`.",
+            (0, 1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 4096),
+            *(*replica, "unit"),
+        )
+        self.split_margin = histogram(
+            "divergence_margin_nats",
+            "By how much the audit preferred its own token to the pin's, where they split.",
+            (0.01, 0.03, 0.1, 0.2, 0.35, 0.5, 1, 2, 5, 10),
+            *replica,
+        )
+        self.wide_splits = counter(
+            "wide_divergences", "Divergences with a margin above `audit_margin`.", *replica
+        )
+        self.logprob_drift = histogram(
+            "logprob_drift_nats",
+            "The most that a logprob moved, in audits of pins that have logprobs.",
+            (0, 0.0001, 0.001, 0.01, 0.05, 0.1, 0.5, 1, 5),
+            *replica,
+        )
+        self.commits_lost = counter(
+            "commits_lost", "Generations that found a different answer pinned.", *replica
+        )
+        self._saved = (
+            counter("saved_generations", "Hits, and callers who shared a generation.", "backend"),
+            counter("saved_tokens", "Tokens that these would have generated.", "backend"),
+            counter("saved_engine_seconds", "Time that the engine took for their pins.", "backend"),
+        )
+        self._savings: dict[str, Savings] = {}
+
         self.store_durations = histogram(
             "store_duration_seconds", "Time of calls to the store.", _SECONDS[:9], "operation"
         )
@@ -107,7 +176,7 @@ class Metrics:
 
         # Bound once, since finding a label's series costs more than counting.
         self._by_outcome = {o: (requests.labels(o), durations.labels(o)) for o in Outcome}
-        for outcome, reasons in _REASONS.items():
+        for outcome, reasons in REASONS.items():
             for reason in reasons:
                 self._reasons.labels(outcome, reason)
 
@@ -118,10 +187,31 @@ class Metrics:
         if reason:
             self._reasons.labels(outcome, reason).inc()
 
+    def savings(self, backend: str) -> Savings:
+        return self._savings.setdefault(backend, Savings())
+
+    def exposition(self) -> bytes:
+        self._settle()
+        return generate_latest(self.registry)
+
+    def totals(self, name: str, *by: str) -> collections.Counter[tuple[str, ...]]:
+        """A counter's sums, by the values of some labels."""
+        self._settle()
+        sums: collections.Counter[Any] = collections.Counter()
+        for family in self.registry.restricted_registry([f"detproxy_{name}_total"]).collect():
+            for sample in family.samples:
+                sums[tuple(sample.labels[label] for label in by)] += sample.value  # type: ignore[assignment]
+        return sums
+
     def forget(self, replica: dict[str, str]) -> None:
         """Drops the series of a replica that has left."""
         for metric in self._by_replica:
             metric.remove_by_labels(replica)
+
+    def _settle(self) -> None:
+        for backend, savings in self._savings.items():
+            for metric, amount in zip(self._saved, savings.take(), strict=True):
+                metric.labels(backend).inc(amount)
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
         return self._declare(Counter, f"{name}_total", meaning, labels)

@@ -16,7 +16,7 @@ async def test_closing_ends_a_task_whose_timeout_has_just_fired():
         await asyncio.Event().wait()
 
     task = tasks.spawn(watch())
-    while not task.cancelling():  # noqa: ASYNC110
+    while not task.cancelling():
         await asyncio.sleep(0)
     async with asyncio.timeout(5):
         await tasks.close()

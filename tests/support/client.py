@@ -152,7 +152,7 @@ async def eventually(condition, what="a condition"):
     """Returns the first true value of an async function, for states that announce no event."""
     try:
         async with asyncio.timeout(20):
-            while not (value := await condition()):  # noqa: ASYNC110
+            while not (value := await condition()):
                 await asyncio.sleep(0.01)
     except TimeoutError:
         raise AssertionError(f"waited in vain for {what}") from None

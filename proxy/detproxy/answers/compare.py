@@ -1,8 +1,137 @@
-"""Where two answers to one request differ."""
+"""Whether two answers to one request differ, where, and by how much."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from itertools import accumulate
+from statistics import fmean
+
+from detproxy.dialects.answer import Answer, Choice, Token
+
+TOLERANCE = 0.05  # nats by which a logprob may move and count as the same
+_SENTINEL = -9000.0  # below this, a value stands for minus infinity
+
+
+class Result(StrEnum):
+    """From best to worst, and then for an audit that got no answer."""
+
+    SAME = "same"
+    LOGPROB_DRIFT = "logprob_drift"
+    SHIFTED = "shifted"
+    DIVERGED = "diverged"
+    FAILED = "failed"
+
+
+@dataclass(frozen=True, slots=True)
+class Split:
+    first: str
+    second: str
+    character: int
+    token: int | None
+    margin: float | None  # nats by which the second answer preferred its own token there
+
+    def excerpt(self, before: int, after: int) -> dict[str, str]:
+        """The text that both share just before the split, and how each goes on."""
+        at = self.character
+        return {
+            "shared": "…" * (at > before) + self.first[max(at - before, 0) : at],
+            "first": self.first[at : at + after] + "…" * (len(self.first) > at + after),
+            "second": self.second[at : at + after] + "…" * (len(self.second) > at + after),
+        }
+
+
+@dataclass(frozen=True, slots=True)
+class Comparison:
+    result: Result
+    drift: float | None = None  # the most that a logprob moved before any split
+    split: Split | None = None
+
+
+def compare(first: Answer, second: Answer) -> Comparison:
+    """That of the choice which differs most. Ids, times and usage do not count."""
+    missing = [Choice(None, "")] * abs(len(first.choices) - len(second.choices))
+    pairs = zip([*first.choices, *missing], [*second.choices, *missing], strict=False)
+    found = [_compare(*pair) for pair in pairs]
+    return max(found, key=lambda one: (list(Result).index(one.result), one.drift or 0))
 
 
 def common_length(first: Sequence[object], second: Sequence[object]) -> int:
     differing = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differing, min(len(first), len(second)))
+
+
+def _compare(first: Choice, second: Choice) -> Comparison:
+    agreed = common_length(*_names(first.tokens, second.tokens))
+    moves = _moves(first.tokens[:agreed], second.tokens[:agreed])
+    drift = max([*moves, *_moves(first.prompt_tokens, second.prompt_tokens)], default=None)
+    # One form may list an end token that the other omits, so a mere prefix is no difference.
+    tokens_part = agreed < min(len(first.tokens), len(second.tokens))
+    texts = first.spelt_out(), second.spelt_out()
+    if texts[0] != texts[1] or (tokens_part and _have_ids(first.tokens, second.tokens)):
+        character = common_length(*texts)
+        token: int | None
+        if tokens_part:
+            theirs = first.tokens[agreed].text
+            token, margin = agreed, _margin(second.tokens[agreed], lambda text: text == theirs)
+        else:
+            token, margin = _locate(*texts, character, second.tokens)
+        return Comparison(Result.DIVERGED, drift, Split(*texts, character, token, margin))
+    if _is_shifted(first.prompt_tokens[1:], second.prompt_tokens[1:]):
+        return Comparison(Result.SHIFTED, drift)
+    return Comparison(Result.LOGPROB_DRIFT if (drift or 0) > TOLERANCE else Result.SAME, drift)
+
+
+def _have_ids(*lists: Sequence[Token]) -> bool:
+    return all(token.id is not None for tokens in lists for token in tokens)
+
+
+def _names(first: Sequence[Token], second: Sequence[Token]) -> list[list[object]]:
+    by_id = _have_ids(first, second)
+    return [[token.id if by_id else token.text for token in tokens] for tokens in (first, second)]
+
+
+def _moves(first: Sequence[Token], second: Sequence[Token]) -> list[float]:
+    pairs = ((a.logprob, b.logprob) for a, b in zip(first, second, strict=False))
+    known = [(a, b) for a, b in pairs if a is not None and b is not None and not math.isnan(a + b)]
+    return [abs(max(a, _SENTINEL) - max(b, _SENTINEL)) for a, b in known]
+
+
+def _is_shifted(first: Sequence[Token], second: Sequence[Token]) -> bool:
+    """Whether they match far better one place apart. No fixed tolerance suits every model."""
+    apart = _moves(first[1:], second), _moves(first, second[1:])
+    if min(map(len, apart)) < 2 or not (aligned := _moves(first, second)):
+        return False
+    return fmean(aligned) > max(5 * min(map(fmean, apart)), 1e-3)
+
+
+def _locate(
+    first: str, second: str, character: int, tokens: Sequence[Token]
+) -> tuple[int | None, float | None]:
+    """The second answer's token at a split, where the first is known only as text."""
+    texts = ["" if token.special else token.text for token in tokens]
+    if not tokens or not "".join(texts).startswith(second[: character + 1]):
+        return None, None  # a parser stands between the tokens and the text
+    starts = [0, *accumulate(map(len, texts))]
+    at = next((i for i in range(len(texts)) if starts[i + 1] > character), len(texts) - 1)
+
+    def begins_first(place: int, longer_than: int) -> Callable[[str], bool]:
+        return lambda text: len(text) > longer_than and first.startswith(text, starts[place])
+
+    # " a" and " an" agree as far as the shorter goes, so the split may be a token earlier.
+    overlaps = begins_first(at - 1, len(texts[at - 1]))
+    if at and any(overlaps(text) for text, _ in tokens[at - 1].top):
+        return at - 1, _margin(tokens[at - 1], overlaps)
+    if starts[at] == len(first):  # it had ended, by a token whose spelling is not known
+        return at, _margin(tokens[at], lambda _: True)
+    return at, _margin(tokens[at], begins_first(at, 0))
+
+
+def _margin(token: Token, is_theirs: Callable[[str], bool]) -> float | None:
+    """A lower bound, if the other answer's token is not among the listed alternatives."""
+    others = [(text, value) for text, value in token.top if text != token.text]
+    if not others or token.logprob is None or not math.isfinite(token.logprob):
+        return None
+    theirs = [value for text, value in others if is_theirs(text)]
+    value = max(theirs) if theirs else min(value for _, value in others)
+    return abs(token.logprob - max(value, _SENTINEL))

@@ -42,7 +42,7 @@ def demo(**flags: Any) -> None:
     """
     with TemporaryDirectory() as folder, logs.to_stderr(logging.ERROR):
         settings = settings_from(
-            flags | private_ports() | {"store": f"sqlite:///{folder}/demo.pins"}
+            flags | private_ports() | {"store": f"sqlite:///{folder}/demo.pins", "audit_rate": 0}
         )
         direct, proxied = uvloop.run(_compare(settings))
 

@@ -28,6 +28,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
         "help": "Who shares pins: credentials (the default), shared or header:NAME.",
     },
     "determinism": {"metavar": "LIST", "help": "X-Determinism for callers that send none."},
+    "audit-rate": {"metavar": "0..1", "help": "The share of hits that are re-run. [0.01]"},
     "listen": {"metavar": "HOST:PORT", "help": "The main port. [127.0.0.1:8400]"},
     "admin": {"metavar": "HOST:PORT", "help": "Metrics and health. [127.0.0.1:8401]"},
     "admin-token-file": {"metavar": "FILE", "help": "Holds the admin token, or gets a new one."},

@@ -9,6 +9,7 @@ from pydantic import (
     ConfigDict,
     Field,
     NonNegativeInt,
+    PositiveFloat,
     PositiveInt,
     model_validator,
 )
@@ -105,6 +106,8 @@ class Settings(BackendSettings):
     ttl: Duration | None = None
     scope: values.ScopeRule = "credentials"
     determinism: values.Directives = frozenset()
+    audit_rate: Annotated[float, Field(ge=0, le=1)] = 0.01
+    audit_margin: PositiveFloat = 1
     probe_interval: Duration = 2
     access_log: bool = False
     limits: Limits = Limits()

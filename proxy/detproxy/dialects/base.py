@@ -8,6 +8,8 @@ from detproxy.dialects.documents import Json, number, objects, section
 from detproxy.dialects.framing import SSE, Framing
 from detproxy.reasons import Bypass
 
+TOP_LOGPROBS = 5  # the most that TGI gives by default
+
 
 class Dialect(ABC):
     """Methods that read an answer may fail on a wrong shape: `forms` calls that malformed."""
@@ -64,6 +66,13 @@ class Dialect(ABC):
         if isinstance(content, str):
             return content
         return "".join(p["text"] for p in objects(content) if isinstance(p.get("text"), str))
+
+    def with_top_logprobs(self, body: Json) -> Json:
+        """The same generation, reporting the likeliest tokens at each place where it can."""
+        return body
+
+    def with_prompt_logprobs(self, body: Json) -> Json:
+        return body
 
     def essence(self, body: Json) -> Json:
         """The part of a request that decides its answer."""

@@ -15,7 +15,7 @@ _JSON = "application/json"
 def read(dialect: Dialect, reply: Reply, choices: int = 1) -> Answer:
     """What a whole and well-ended reply says. Any other raises `Broken`."""
     if reply.status != 200:
-        raise Broken(Unpinned.ENGINE_ERROR)
+        raise Broken(Unpinned.ENGINE_ERROR, status=reply.status)
     with _shape_checked():
         answer = dialect.read(document(dialect, reply))
         finished = all(choice.finish in dialect.good_finishes for choice in answer.choices)

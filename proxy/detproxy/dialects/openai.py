@@ -5,8 +5,8 @@ from abc import abstractmethod
 from dataclasses import replace
 from typing import Any
 
-from detproxy.dialects.answer import Answer, Choice, Form, Reply
-from detproxy.dialects.base import Dialect, names_remote_media
+from detproxy.dialects.answer import Answer, Choice, Form, Reply, Token
+from detproxy.dialects.base import TOP_LOGPROBS, Dialect, names_remote_media
 from detproxy.dialects.deltas import add_up, group_by_index, overlay
 from detproxy.dialects.documents import Json, number, section, serialise, without
 from detproxy.dialects.logprobs import listed_tokens, parallel_tokens, ranked_tokens
@@ -44,6 +44,9 @@ class OpenAI(Dialect):
     def question(self, model: str, prompt: str, tokens: int) -> Json:
         asked = {self.prompt: self._as_prompt(prompt), "temperature": 0, "max_tokens": tokens}
         return {"model": model} | asked if model else asked
+
+    def with_prompt_logprobs(self, body: Json) -> Json:
+        return body | {"prompt_logprobs": 0}
 
     def essence(self, body: Json) -> Json:
         essence = super().essence(body)
@@ -85,6 +88,9 @@ class OpenAI(Dialect):
         if (logprobs.get("token_logprobs") or [0])[0] is None and len(tokens) > generated:
             echoed = max(len(tokens) - generated // len(document["choices"]), 1)
             prompt, tokens = prompt or tokens[:echoed], tokens[echoed:]
+        if (ids := choice.get("token_ids")) and len(tokens) in (0, len(ids)):
+            known = tokens or [Token(None, "", None)] * len(ids)
+            tokens = [token._replace(id=id_) for token, id_ in zip(known, ids, strict=True)]
         return replace(self._read_choice(choice), tokens=tokens, prompt_tokens=prompt)
 
     def _as_prompt(self, text: str) -> object:
@@ -112,6 +118,11 @@ class Chat(OpenAI):
 
     def obstacle(self, body: Json) -> Bypass | None:
         return Bypass.REMOTE_MEDIA if names_remote_media(body.get("messages")) else None
+
+    def with_top_logprobs(self, body: Json) -> Json:
+        if body.get("tools") or (number(body.get("top_logprobs")) or 0) > 1:
+            return body  # tokens do not line up with parsed tool calls
+        return body | {"logprobs": True, "top_logprobs": TOP_LOGPROBS}
 
     def _as_prompt(self, text: str) -> object:
         return [{"role": "user", "content": text}]
@@ -158,6 +169,11 @@ class Completions(OpenAI):
 
     def obstacle(self, body: Json) -> Bypass | None:
         return Bypass.PROMPT_LIST if len(self.prompts(body)) > 1 else None
+
+    def with_top_logprobs(self, body: Json) -> Json:
+        if body.get("echo") or (number(body.get("logprobs")) or 0) > 1:
+            return body
+        return body | {"logprobs": TOP_LOGPROBS}
 
     def prompts(self, body: Json) -> list[Any]:
         """The request's prompts. A list that holds a token id is one prompt."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from detproxy.dialects.answer import Answer, Choice, Form, Reply
-from detproxy.dialects.base import Dialect
+from detproxy.dialects.base import TOP_LOGPROBS, Dialect
 from detproxy.dialects.documents import Json, section, without
 from detproxy.dialects.logprobs import listed_tokens
 from detproxy.dialects.openai import Chat, Completions, OpenAI, delta
@@ -41,6 +41,15 @@ class Generate(Dialect):
     def question(self, model: str, prompt: str, tokens: int) -> Json:
         options = {"do_sample": False, "max_new_tokens": tokens, "return_full_text": False}
         return {"inputs": prompt, "parameters": options | {"details": True}}
+
+    def with_top_logprobs(self, body: Json) -> Json:
+        options = self._stated_options(body)
+        return body | {
+            "parameters": options | {"top_n_tokens": options.get("top_n_tokens") or TOP_LOGPROBS}
+        }
+
+    def with_prompt_logprobs(self, body: Json) -> Json:
+        return body | {"parameters": self._stated_options(body) | {"decoder_input_details": True}}
 
     def essence(self, body: Json) -> Json:
         essence = super().essence(body)

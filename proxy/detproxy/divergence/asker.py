@@ -1,7 +1,10 @@
 """Putting greedy questions of our own to an engine, or to a proxy in front of one."""
 
+import asyncio
+import random
 from contextlib import closing
 from dataclasses import dataclass
+from time import monotonic
 from typing import Self
 
 from detproxy.config import BackendSettings
@@ -16,13 +19,18 @@ from detproxy.routing.survey import Surveyor
 from detproxy.routing.transport import Call, Transport, TransportError, bearer
 
 _REPLY_LIMIT = 2**26
+_BUSY_LIMIT = 120  # seconds for which a 429 means "ask again", as from a batch-size-one engine
 
 
 class EngineError(Exception):
     """The engine cannot be asked. The text is one line for the operator."""
 
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
 
-@dataclass(frozen=True)
+
+@dataclass
 class Asker:
     transport: Transport
     url: str
@@ -31,34 +39,78 @@ class Asker:
     description: Description
     model: str
     path: str
+    gives_logprobs: bool = True  # until it has refused them
 
     @classmethod
-    async def of(cls, transport: Transport, url: str, settings: BackendSettings) -> Self:
+    async def of(
+        cls,
+        transport: Transport,
+        url: str,
+        settings: BackendSettings,
+        model: str | None = None,
+        path: str | None = None,
+    ) -> Self:
         key = settings.probe_key()
         found = await Surveyor(ENGINES.get(settings.engine), key).survey(transport)
-        if not (found.up and found.engine and found.description):
+        if not (found.up and (engine := found.engine) and (served := found.description)):
             raise EngineError(f"{url}: {found.problem}")
-        model, path = next(iter(found.description.models), ""), next(iter(found.engine.routes))
-        return cls(transport, url, key, found.engine, found.description, model, path)
+        if path and path not in engine.routes:
+            raise EngineError(f"{url}: {engine.name} has no {path}, but {', '.join(engine.routes)}")
+        model = model or next(iter(served.models), "")
+        return cls(transport, url, key, engine, served, model, path or next(iter(engine.routes)))
 
     @property
     def dialect(self) -> Dialect:
         return self.engine.routes[self.path][0]
 
-    def question(self, prompt: str, tokens: int) -> Json:
-        return self.dialect.question(self.model, prompt, tokens)
+    @property
+    def scores_prompts(self) -> bool:
+        return self.engine.scores_prompts(self.dialect)
+
+    def question(self, prompt: str, tokens: int, truncate: int | None = None) -> Json:
+        question = self.dialect.question(self.model, prompt, tokens)
+        if truncate:
+            if not (field := self.engine.truncation(self.dialect)):
+                raise EngineError(f"{self.url}: {self.engine.name} cannot truncate on {self.path}")
+            self.dialect.options(question)[field] = truncate
+        return question
+
+    async def ask_with_logprobs(self, question: Json) -> Answer:
+        """Or without, if the engine is set up to refuse them."""
+        if self.gives_logprobs:
+            try:
+                return await self.ask(self.engine.with_top_logprobs(self.dialect, question))
+            except EngineError as error:
+                if error.status not in (400, 422):
+                    raise
+                self.gives_logprobs = False
+        return await self.ask(question)
 
     async def ask(self, question: Json) -> Answer:
+        deadline = monotonic() + _BUSY_LIMIT
+        while (reply := await self._send(question)).status == 429 and monotonic() < deadline:
+            await asyncio.sleep(random.uniform(0.02, 0.2))
+        try:
+            return forms.read(self.dialect, reply)
+        except Broken as broken:
+            why = f"gives {reply.status}" if reply.status != 200 else f"is {broken.reason}"
+            said = repr(reply.body[:200].decode(errors="replace"))
+            if reply.status in (401, 403):  # whose text may quote the key
+                said = "the API key is wrong or missing. Set DETPROXY_API_KEY or --api-key-file"
+            raise EngineError(f"{self.url}{self.path} {why}: {said}", reply.status) from None
+
+    async def _send(self, question: Json) -> Reply:
         headers = (("Content-Type", "application/json"), *bearer(self.api_key))
         call = Call("POST", self.path, headers, serialise(question))
         try:
-            with closing(await self.transport.send(call)) as response:
+            try:
+                response = await self.transport.send(call)
+            except TransportError as error:
+                if not error.sent or error.silent:
+                    raise
+                response = await self.transport.send(call)  # it closed an idle connection
+            with closing(response):
                 body = await response.read_all(_REPLY_LIMIT)
-            streamed = self.dialect.form(question).stream
-            return forms.read(self.dialect, Reply(response.status, (), body, streamed))
         except TransportError as error:
             raise EngineError(f"{self.url}: {error}") from None
-        except Broken as broken:
-            said = body[:200].decode(errors="replace")
-            why = f"gives {response.status}" if response.status != 200 else f"is {broken.reason}"
-            raise EngineError(f"{self.url}{self.path} {why}: {said!r}") from None
+        return Reply(response.status, (), body, self.dialect.form(question).stream)

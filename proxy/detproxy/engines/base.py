@@ -46,6 +46,8 @@ class Engine(ABC):
     state_headers: tuple[str, ...] = ()  # request headers that mean a session
     state_fields: tuple[str, ...] = ()
     weight_updates: tuple[str, ...] = ()  # path prefixes under which a write changes the weights
+    solo_flags = ""  # what makes a replica run one request at a time, from a cold cache
+    invariant_flags = ""
 
     @property
     @abstractmethod
@@ -70,6 +72,21 @@ class Engine(ABC):
     def garbles_in_batches(self, dialect: Dialect, body: Json) -> bool:
         """Whether a batch can make this request's answer wrong in a way that looks right."""
         return False
+
+    @property
+    def advice(self) -> dict[str, str]:
+        flags = {"solo": self.solo_flags, "invariant": self.invariant_flags}
+        return {mode: text for mode, text in flags.items() if text}
+
+    def with_top_logprobs(self, dialect: Dialect, body: Json) -> Json:
+        return dialect.with_top_logprobs(body)
+
+    def scores_prompts(self, dialect: Dialect) -> bool:
+        return False
+
+    def truncation(self, dialect: Dialect) -> str | None:
+        """The option that keeps only a prompt's last tokens."""
+        return None
 
     def dialect(self, path: str, body: Json) -> Dialect | None:
         candidates = self.routes.get(path, ())

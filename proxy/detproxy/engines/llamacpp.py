@@ -44,6 +44,7 @@ class LlamaCpp(Engine):
     routes = _ROUTES
     probes = ("/props", "/v1/models")
     state_headers = ("x-conversation-id",)
+    solo_flags = "--parallel 1 --no-cache-prompt --cache-ram 0"
     weight_updates = ("/lora-adapters",)
 
     def recognises(self, pages: Pages) -> bool:

@@ -21,6 +21,7 @@ class OpenAICompatible(Engine):
     routes = OPENAI_ROUTES
     probes = ("/v1/models",)
     health = None
+    solo_flags = "set the batch size to 1, and turn off prefix caching and speculative decoding"
 
     def describe(self, pages: Pages) -> Description:
         models = {str(m["id"]): str(m.get("root") or m["id"]) for m in listed_models(pages)}

@@ -25,6 +25,10 @@ class Tgi(Engine):
     name = "tgi"
     routes = _ROUTES
     probes = ("/info",)
+    solo_flags = (
+        "--max-concurrent-requests 1 --max-batch-size 1 --speculate 0, "
+        "with PREFIX_CACHING=0 PREFILL_CHUNKING=0"
+    )
 
     def recognises(self, pages: Pages) -> bool:
         return {"model_id", "max_total_tokens"} <= pages.get("/info", {}).keys()
@@ -49,6 +53,12 @@ class Tgi(Engine):
     def garbles_in_batches(self, dialect: Dialect, body: Json) -> bool:
         # Padding shifts the prefill logprobs of all but the longest prompt by one place.
         return bool(dialect.parameters and dialect.options(body).get("decoder_input_details"))
+
+    def scores_prompts(self, dialect: Dialect) -> bool:
+        return dialect.parameters is not None
+
+    def truncation(self, dialect: Dialect) -> str | None:
+        return "truncate" if dialect.parameters else None
 
     def _asks_for_greedy(self, dialect: Dialect, body: Json) -> bool:
         if not dialect.parameters:

@@ -2,7 +2,7 @@
 
 from detproxy.dialects.base import Dialect
 from detproxy.dialects.documents import Json
-from detproxy.dialects.openai import CHAT, COMPLETIONS
+from detproxy.dialects.openai import CHAT, COMPLETIONS, OpenAI
 from detproxy.engines.base import (
     Decoding,
     Description,
@@ -26,6 +26,8 @@ class Vllm(Engine):
     key_headers = ("x-amzn-sagemaker-adapter-identifier",)
     state_headers = ("x-amzn-sagemaker-session-id",)
     state_fields = ("kv_transfer_params", "requestType")
+    solo_flags = "--max-num-seqs 1 --no-enable-prefix-caching"
+    invariant_flags = "VLLM_BATCH_INVARIANT=1"
     weight_updates = (
         "/v1/load_lora_adapter",
         "/v1/unload_lora_adapter",
@@ -50,6 +52,16 @@ class Vllm(Engine):
         if is_zero(body.get("temperature")):
             return Decoding.GREEDY
         return drawn(body.get("seed"), random=(-1,))
+
+    def with_top_logprobs(self, dialect: Dialect, body: Json) -> Json:
+        scored = dialect.with_top_logprobs(body)
+        return body if scored is body else scored | {"return_token_ids": True}
+
+    def scores_prompts(self, dialect: Dialect) -> bool:
+        return isinstance(dialect, OpenAI)
+
+    def truncation(self, dialect: Dialect) -> str | None:
+        return "truncate_prompt_tokens" if isinstance(dialect, OpenAI) else None
 
 
 def _root(model: Json) -> str:

@@ -10,7 +10,7 @@ from detproxy.metrics import Metrics
 from detproxy.pinning.plan import Plan
 from detproxy.pinning.upstream import ask
 from detproxy.reasons import Broken, Refused
-from detproxy.routing.needs import Needs, Strictness
+from detproxy.routing.needs import Needs
 from detproxy.routing.replica import Replica
 from detproxy.routing.transport import Call
 from detproxy.tasks import Tasks
@@ -105,10 +105,8 @@ class Canaries:
 
     async def _any_sound(self, replica: Replica, canary: Canary) -> bool:
         plan, calls = canary
-        strictness = Strictness.REQUIRED if replica.strict else Strictness.UNWANTED
-        needs = Needs(strictness, accepts=lambda other: other is replica, repeatable=True)
         for prompt, call in zip(_PROMPTS, calls, strict=True):
-            answer, _ = await ask(plan, call, needs, self._limit)
+            answer = await ask(plan, call, Needs.of(replica), self._limit)
             if not (guard.doubt(answer, prompt) or guard.has_corrupt_logprobs(answer, prompt)):
                 return True
         return False

@@ -17,6 +17,7 @@ class Pinned:
     reply: Reply | None = None  # as the engine gave it, if this flight's generation won
     rest: bytes = b""  # what live callers have yet to get
     found: bool = False  # the pin was there before anyone generated
+    waited: bool = False  # another instance generated it
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,8 +4,11 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from detproxy import logs
+from detproxy.answers.compare import compare
 from detproxy.answers.directives import Directive
+from detproxy.answers.summary import answer_of
 from detproxy.config import Limits
+from detproxy.dialects import forms
 from detproxy.dialects.documents import parse_request
 from detproxy.metrics import Metrics
 from detproxy.pinning.canaries import Canaries, Verdict
@@ -57,7 +60,7 @@ class Generation:
     async def _settle(self) -> Ending:
         found = self._plan.unpinned or await self._claim.acquire(on_lost=self._flight.close)
         if isinstance(found, Held):
-            return Pinned(found, found=not self._claim.waited)
+            return Pinned(found, found=not self._claim.waited, waited=self._claim.waited)
         if found:
             self._flight.give_up_pin(found)
             if not self._flight.seats:
@@ -69,6 +72,7 @@ class Generation:
         if isinstance(outcome, Unpinned):
             return _not_pinned(outcome, draft)
         if outcome.pin != draft.pin:
+            self._note_lost(draft, outcome)
             return Pinned(outcome)
         return Pinned(outcome, draft.received.reply, draft.received.rest)
 
@@ -141,6 +145,11 @@ class Generation:
         if draft.replica.distrusted:
             return Unpinned.DISTRUSTED
         return await self._claim.commit(draft.pin)
+
+    def _note_lost(self, draft: Draft, winner: Held) -> None:
+        ours = forms.read(self._plan.dialect, draft.received.reply)
+        if (theirs := answer_of(winner.pin)) and compare(theirs, ours).split:
+            draft.replica.commits_lost.inc()
 
 
 def _not_pinned(reason: Unpinned, draft: Draft) -> NotPinned:

@@ -34,3 +34,4 @@ class Plan:
     choices: int
     directives: frozenset[Directive]
     unpinned: Unpinned | None  # why a new answer to it must not be pinned
+    audited: bool

@@ -143,6 +143,8 @@ class Planner:
                 directives |= {Directive.STRICT}
             elif directives.isdisjoint({Directive.PIN, Directive.STRICT}):
                 unpinned = Unpinned.BATCHED_PREFILL
+        # A forced pin would differ on every run, and `only-pinned` promises no generation.
+        audited = decoding is not Decoding.SAMPLED and Directive.ONLY_PINNED not in directives
         return Plan(
             dispatcher,
             parts.key(),
@@ -154,6 +156,7 @@ class Planner:
             choices,
             directives,
             unpinned,
+            audited,
         )
 
 

@@ -10,7 +10,6 @@ from detproxy.pinning.planner import DETERMINISM
 from detproxy.reasons import Broken, Unpinned
 from detproxy.routing.needs import Needs
 from detproxy.routing.transport import Call, TransportError, end_to_end
-from detproxy.routing.visit import Visit
 
 
 def generation_call(plan: Plan, call: Call) -> Call:
@@ -24,7 +23,7 @@ def generation_call(plan: Plan, call: Call) -> Call:
     return call._replace(headers=headers + ours, body=body)
 
 
-async def ask(plan: Plan, call: Call, needs: Needs, limit: int) -> tuple[Answer, Visit]:
+async def ask(plan: Plan, call: Call, needs: Needs, limit: int) -> Answer:
     """A generation that no caller sees, on the plan's route. Raises `Broken` or `Refused`."""
     plan = replace(plan, form=plan.dialect.form(parse_request(call.body) or {}))
     needs = replace(needs, stream=plan.dialect if plan.form.stream else None)
@@ -34,4 +33,4 @@ async def ask(plan: Plan, call: Call, needs: Needs, limit: int) -> tuple[Answer,
         except TransportError:
             raise Broken(Unpinned.CUT) from None
     reply = Reply(visit.status, visit.headers, body, plan.form.stream)
-    return forms.read(plan.dialect, reply), visit
+    return forms.read(plan.dialect, reply)

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager, closing
+from time import monotonic
 
 from detproxy.config import Strict
 from detproxy.metrics import Metrics
@@ -73,6 +74,8 @@ class Dispatcher:
 
     def _visit(self, replica: Replica, needs: Needs) -> Visit:
         def on_end(visit: Visit) -> None:
+            if visit.status in (429, 503):
+                replica.overloaded = monotonic()
             telling = not visit.error.ours if visit.error else visit.status
             if needs.repeatable and telling:
                 self.monitor.observe(replica, failed=bool(visit.error) or visit.status in _FAILURES)

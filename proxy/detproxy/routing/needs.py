@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import Self
 
 from detproxy.dialects.base import Dialect
 from detproxy.routing.replica import Replica
@@ -24,6 +25,12 @@ class Needs:
     stream: Dialect | None = None  # the dialect, if the reply is to be a stream
     # Told True when it will run to its end whoever leaves, and False if it is sent back to queue.
     on_solo: Callable[[bool], None] = lambda _: None
+
+    @classmethod
+    def of(cls, replica: Replica, unless: Callable[[], bool] = lambda: False) -> Self:
+        """For a generation on this replica and no other."""
+        strictness = Strictness.REQUIRED if replica.strict else Strictness.UNWANTED
+        return cls(strictness, lambda other: other is replica and not unless(), repeatable=True)
 
 
 def best(replicas: Iterable[Replica], avoided: Replica | None) -> list[Replica]:

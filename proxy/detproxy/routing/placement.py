@@ -2,6 +2,8 @@
 
 import asyncio
 import random
+from collections.abc import Callable
+from time import monotonic
 
 from detproxy.config import Strict
 from detproxy.metrics import Metrics
@@ -11,6 +13,7 @@ from detproxy.routing.needs import Needs, Strictness, best
 from detproxy.routing.queue import StrictQueue, Ticket
 from detproxy.routing.replica import Replica
 
+_CALM = 10  # seconds after a sign of overload
 _REST = 0.01, 0.03  # uneven, so that instances which share a replica do not keep colliding
 
 
@@ -55,6 +58,17 @@ class Placement:
         replica = self._least_busy(needs, avoided, strict=False)
         replica.enter()
         return replica
+
+    def spare(self, accepts: Callable[[Replica], bool]) -> Replica | None:
+        """One that can take an audit now, at no caller's cost."""
+        backend, calm = self._backend, monotonic() - _CALM
+        fit = [
+            replica
+            for replica in backend.replicas
+            if replica.up and replica.free and replica.overloaded < calm and accepts(replica)
+            if not (replica.solo and backend.has_shared)
+        ]
+        return random.choice(fit) if fit and not len(self.queue) else None
 
     def sent_back(self, replica: Replica) -> None:
         """Another instance is using the replica."""

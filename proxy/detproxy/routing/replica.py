@@ -4,6 +4,7 @@ from math import inf
 from time import monotonic
 from typing import NamedTuple
 
+from detproxy.answers.compare import Result
 from detproxy.engines.base import Description, Engine
 from detproxy.metrics import Metrics
 from detproxy.routing.transport import Transport
@@ -36,6 +37,7 @@ class Replica:
         self.contended = False  # it has done so since our last turn
         # Set by a refusal and raised by each acceptance, so that the line does not rush it at once.
         self.room = inf
+        self.overloaded = -inf  # when it last gave 429 or 503
         self.failures = 0  # in a row
         self.ejections = 0  # since its last success
         self.ejected_until = 0.0
@@ -47,6 +49,10 @@ class Replica:
         self.generations = metrics.generations.labels(*place)
         self.times_ejected = metrics.ejections.labels(*place)
         self._busy = metrics.replica_busy.labels(*place)
+        self.commits_lost = metrics.commits_lost.labels(*place)
+        for result in Result:
+            metrics.audits.labels(result, *place)
+        metrics.wide_splits.labels(*place)
         metrics.replica_up.labels(*place).set_function(lambda: self.up)
         metrics.replica_ejected.labels(*place).set_function(lambda: self.ejected)
         metrics.replica_distrusted.labels(*place).set_function(lambda: self.distrusted)

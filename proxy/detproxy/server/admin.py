@@ -1,31 +1,41 @@
 """The admin port. Metrics and health are open to anyone, and the rest needs the token."""
 
+import base64
 import hmac
 from collections.abc import Callable
+from contextlib import suppress
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from detproxy.config.values import duration
 from detproxy.metrics import Metrics
 from detproxy.server.drain import Drain
+from detproxy.server.inspector import Inspector
 
+_HOW = "Send the admin token as a Bearer token, or as the password with any user name.\n"
 _OPEN = ("/metrics", "/-/healthy", "/-/ready")
 
 
 def admin_app(
-    token: str, metrics: Metrics, unready: Callable[[], str | None], drain: Drain
+    token: str,
+    metrics: Metrics,
+    unready: Callable[[], str | None],
+    drain: Drain,
+    inspector: Inspector,
 ) -> web.Application:
     @web.middleware
     async def guarded(request: web.Request, handler: Handler) -> web.StreamResponse:
         if request.path not in _OPEN and not _has_token(request, token):
-            raise web.HTTPUnauthorized(headers={"WWW-Authenticate": "Bearer"})
+            raise web.HTTPUnauthorized(
+                headers={"WWW-Authenticate": 'Basic realm="detproxy"'}, text=_HOW
+            )
         return await handler(request)
 
     async def scrape(_: web.Request) -> web.Response:
         headers = {"Content-Type": CONTENT_TYPE_PLAIN_0_0_4}
-        return web.Response(body=generate_latest(metrics.registry), headers=headers)
+        return web.Response(body=metrics.exposition(), headers=headers)
 
     async def healthy(_: web.Request) -> web.Response:
         return web.Response(text="healthy\n")
@@ -46,10 +56,16 @@ def admin_app(
     app.router.add_get("/-/healthy", healthy)
     app.router.add_get("/-/ready", ready)
     app.router.add_post("/-/drain", drained)
+    app.router.add_get("/", inspector.page)
+    app.router.add_get("/-/divergences", inspector.divergences)
     return app
 
 
 def _has_token(request: web.Request, token: str) -> bool:
-    scheme, _, given = request.headers.get("Authorization", "").partition(" ")
-    matches = hmac.compare_digest(given.strip().encode(errors="replace"), token.encode())
-    return matches and scheme.lower() == "bearer"
+    scheme, _, text = request.headers.get("Authorization", "").partition(" ")
+    given = text.strip().encode(errors="replace") if scheme.lower() == "bearer" else b""
+    # A browser repeats a password for any site that asks, so one is good for reading only.
+    if scheme.lower() == "basic" and request.method == "GET":
+        with suppress(ValueError):
+            given = base64.b64decode(text).partition(b":")[2]
+    return hmac.compare_digest(given, token.encode())

@@ -28,6 +28,7 @@ async def replay(caller: Caller, plan: Plan, held: Held, memory: MemoryTier) -> 
     else:
         await caller.write(reply.body)
     caller.count_as(Outcome.HIT)
+    plan.dispatcher.backend.savings.add(held.pin)
 
 
 class Delivery:
@@ -97,6 +98,8 @@ class Delivery:
                 reply = replace(reply, headers=ending.reply.headers)
             status = cache_status.stored if stored else cache_status.collapsed
             await self._send(reply, status(plan.key))
+        if not seat.leads or ending.waited:
+            plan.dispatcher.backend.savings.add(ending.held.pin)
         return caller.count_as(Outcome.MISS if stored else Outcome.COLLAPSED)
 
     async def _not_pinned(self, ending: NotPinned) -> None:

@@ -52,6 +52,6 @@ class Drain:
 async def _until(condition: Callable[[], bool], deadline: float) -> bool:
     with suppress(TimeoutError):
         async with asyncio.timeout_at(deadline):
-            while not condition():  # noqa: ASYNC110 (an event would cost every request something)
+            while not condition():  # an event would cost every request something
                 await asyncio.sleep(_POLL)
     return condition()

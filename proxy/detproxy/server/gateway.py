@@ -7,6 +7,7 @@ from aiohttp import web
 from detproxy import logs
 from detproxy.answers.directives import Directive
 from detproxy.config import Settings
+from detproxy.divergence.audits import Auditor
 from detproxy.metrics import Metrics
 from detproxy.pinning.flights import Flights
 from detproxy.pinning.plan import Relay
@@ -29,11 +30,18 @@ _EXPLAINED = {
 
 class Gateway:
     def __init__(
-        self, planner: Planner, pins: Pins, flights: Flights, settings: Settings, metrics: Metrics
+        self,
+        planner: Planner,
+        pins: Pins,
+        flights: Flights,
+        auditor: Auditor,
+        settings: Settings,
+        metrics: Metrics,
     ) -> None:
         self._planner = planner
         self._pins = pins
         self._flights = flights
+        self._auditor = auditor
         self._settings = settings
         self._metrics = metrics
         self._explanations = logs.Throttle(seconds=600)
@@ -72,6 +80,8 @@ class Gateway:
         caller.key, memory = plan.key, self._pins.memory
         if held := memory.fresh(plan.key) or await self._pins.find(plan.key):
             await replay(caller, plan, held, memory)
+            if plan.audited and self._auditor.is_due() and self._has_slack():
+                self._auditor.start(plan, call, held.pin)
             return True
         if Directive.ONLY_PINNED in plan.directives:
             raise Refused(Refusal.NO_PIN if self._pins.up else Refusal.STORE_DOWN)
@@ -87,6 +97,9 @@ class Gateway:
             await models.list_models(caller, call, dispatchers)
         else:
             await relay(caller, call, plan, self._metrics)
+
+    def _has_slack(self) -> bool:
+        return not self.closing and 2 * len(self.callers) <= self._settings.limits.requests
 
     def _record(self, caller: Caller) -> None:
         outcome, reason, seconds = caller.outcome, caller.reason, monotonic() - caller.started

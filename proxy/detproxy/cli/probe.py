@@ -1,0 +1,110 @@
+"""`detproxy probe`."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+import uvloop
+
+from detproxy.cli.options import setting_flags, settings_from
+from detproxy.cli.probe_report import print_report
+from detproxy.cli.terminal import print_json, progress
+from detproxy.config import Settings
+from detproxy.dialects.answer import Answer
+from detproxy.dialects.documents import Json
+from detproxy.divergence.asker import Asker
+from detproxy.divergence.findings import Verdict, findings
+from detproxy.divergence.golden import Golden, GoldenCase, read_golden, write_golden
+from detproxy.divergence.probe import Case, Probe
+from detproxy.divergence.prompts import BUILT_IN, read_prompts
+from detproxy.routing.transports import Transports
+
+_TOKENS = 64
+_TRUNCATE = (8,)
+_FILE = click.Path(dir_okay=False, path_type=Path)
+
+
+@dataclass(frozen=True)
+class Request:
+    prompts: Path | None
+    model: str | None
+    route: str | None
+    max_tokens: int | None
+    truncate: Sequence[int]
+    record: Path | None
+    against: str | None
+
+
+@click.command()
+@click.argument("url")
+@click.option("--prompts", type=_FILE, help="Text lines or JSON Lines, in place of the built-in.")
+@click.option("--model", metavar="NAME", help="By default, the first that the engine lists.")
+@click.option("--route", metavar="PATH", help="Such as /v1/completions, for a base model.")
+@click.option("--max-tokens", type=click.IntRange(1), help=f"Of each answer. [{_TOKENS}]")
+@click.option("--record", type=_FILE, help="Keep the answers in this file, as a golden run.")
+@click.option("--against", metavar="FILE|URL", help="Compare with a golden run or another engine.")
+@click.option(
+    "--truncate",
+    type=click.IntRange(1),
+    multiple=True,
+    help="Also ask with only the last N tokens of each prompt. [8, in golden runs]",
+)
+@setting_flags("engine", "api-key-file")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def probe(url: str, as_json: bool, engine: str, api_key_file: str, **options: Any) -> None:
+    """Find out whether the engine at URL is deterministic. It needs no running proxy.
+
+    Exits with 0 if it is, 1 if answers diverged, shifted or were garbage, 2 if it cannot be asked.
+    """
+    request = Request(**options)
+    other = [request.against] if request.against and "://" in request.against else []
+    flags = {"upstream": [url, *other], "engine": engine, "api_key_file": api_key_file}
+    golden = read_golden(Path(request.against)) if request.against and not other else None
+    if golden and (request.prompts or request.max_tokens or request.truncate):
+        raise click.UsageError("a golden run brings its own prompts, --max-tokens and --truncate")
+    if request.record and not request.record.parent.is_dir():
+        raise click.BadParameter(f"{request.record.parent} is no folder", param_hint="--record")
+    prompts = read_prompts(request.prompts) if request.prompts else BUILT_IN
+    report = uvloop.run(_probe(settings_from(flags), request, prompts, golden))
+    (print_json if as_json else print_report)(report)
+    sys.exit(0 if report["verdict"] is Verdict.DETERMINISTIC else 1)
+
+
+async def _probe(
+    settings: Settings, request: Request, prompts: Sequence[str], golden: Golden | None
+) -> Json:
+    route = request.route or (golden.route if golden else None)
+    tokens = golden.max_tokens if golden else request.max_tokens or _TOKENS
+    async with aclosing(Transports(settings, settings.timeouts)) as transports:
+        urls = [url.removeprefix("dns+") for url in settings.upstream]
+        asker = await Asker.of(transports.to(urls[0]), urls[0], settings, request.model, route)
+        references: Mapping[Case, Answer] = golden.references() if golden else {}
+        cases = list(references) or _cases(prompts, request, asker)
+        with progress("Probing", Probe.size(cases) + len(cases) * len(urls[1:])) as done:
+            for url in urls[1:]:
+                other = await Asker.of(transports.to(url), url, settings, request.model, asker.path)
+                references = await Probe(other, tokens, done).alone(cases)
+            trials = await Probe(asker, tokens, done).run(cases)
+    facts = {
+        "engine": asker.engine.name,
+        "build": asker.description.build,
+        "identity": asker.description.identity_of(asker.engine.model({"model": asker.model})),
+        "route": asker.path,
+    }
+    if request.record:
+        kept = [GoldenCase.of(case, found.answers[0][1]) for case, found in trials.items()]
+        write_golden(
+            request.record, Golden.model_validate(facts | {"max_tokens": tokens, "cases": kept})
+        )
+    found = findings(trials, references, asker.engine, settings.audit_margin)
+    return {"url": urls[0], **facts, "against": request.against, **found}
+
+
+def _cases(prompts: Sequence[str], request: Request, asker: Asker) -> list[Case]:
+    by_default = (request.record or request.against) and asker.engine.truncation(asker.dialect)
+    lengths = dict.fromkeys(request.truncate or (_TRUNCATE if by_default else ()))
+    return [Case(prompt, length) for length in (None, *lengths) for prompt in prompts]

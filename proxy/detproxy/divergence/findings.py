@@ -1,0 +1,81 @@
+"""What a probe's answers add up to. The result is what `probe --json` prints."""
+
+from collections import Counter
+from collections.abc import Mapping
+from enum import StrEnum
+
+from detproxy.answers import guard
+from detproxy.answers.compare import Result, compare
+from detproxy.dialects.answer import Answer
+from detproxy.dialects.documents import Json
+from detproxy.divergence.probe import Case, Condition, Trials
+from detproxy.engines.base import Engine
+
+
+class Verdict(StrEnum):
+    DETERMINISTIC = "deterministic"
+    DIVERGED = "diverged"
+    SHIFTED = "shifted"
+    GARBAGE = "garbage"
+
+
+def findings(
+    trials: Mapping[Case, Trials], references: Mapping[Case, Answer], engine: Engine, wide: float
+) -> Json:
+    """A case with no reference is compared with its own first answer."""
+    cases = [_case(case, found, references.get(case)) for case, found in trials.items()]
+    margins = [case["split"]["margin"] for case in cases if case["split"]]
+    margin = max((margin for margin in margins if margin is not None), default=None)
+    verdict = _verdict(cases)
+    unsteady = any(case["distinct"] > 1 or case["shifted"] for case in cases)
+    return {
+        "verdict": verdict,
+        "conditions": [c for c in Condition if any(c in case["differed"] for case in cases)],
+        "margin": margin,
+        "wide": (margin or 0) > wide,
+        "drift": max((case["drift"] for case in cases if case["drift"] is not None), default=None),
+        "prompt_logprobs_checked": any(
+            len(t.scored) > 1 and t.scored[0].choices[0].prompt_tokens for t in trials.values()
+        ),
+        "advice": engine.advice if unsteady else {},
+        "cases": cases,
+    }
+
+
+def _case(case: Case, trials: Trials, reference: Answer | None) -> Json:
+    answers = [answer for _, answer in trials.answers]
+    compared = [(c, compare(reference or answers[0], answer)) for c, answer in trials.answers]
+    splits = [(condition, found.split) for condition, found in compared if found.split]
+    first = None
+    if splits:
+        condition, split = min(splits, key=lambda pair: pair[1].character)
+        place = {"character": split.character, "token": split.token, "margin": split.margin}
+        first = {"condition": condition, **place, **split.excerpt(60, 60)}
+    signs = [guard.doubt(answer, case.prompt) or "" for answer in answers]
+    if any(guard.has_corrupt_logprobs(answer, case.prompt) for answer in answers + trials.scored):
+        signs.append("corrupt_logprobs")
+    return {
+        **case._asdict(),
+        "answers": len(answers),
+        "distinct": len({tuple(c.spelt_out() for c in answer.choices) for answer in answers}),
+        "differed": Counter(condition for condition, _ in splits),
+        "split": first,
+        "drift": max(
+            (found.drift for _, found in compared if found.drift is not None), default=None
+        ),
+        "shifted": any(
+            compare(trials.scored[0], a).result is Result.SHIFTED for a in trials.scored
+        ),
+        "garbage": Counter(filter(None, signs)),
+    }
+
+
+def _verdict(cases: list[Json]) -> Verdict:
+    # A small model can loop on a prompt or two. A broken build does on most.
+    whole = [case for case in cases if case["truncate"] is None]
+    corrupt = any("corrupt_logprobs" in case["garbage"] for case in cases)
+    if corrupt or 2 * sum(bool(case["garbage"]) for case in whole) > len(whole):
+        return Verdict.GARBAGE
+    if any(case["split"] for case in cases):
+        return Verdict.DIVERGED
+    return Verdict.SHIFTED if any(case["shifted"] for case in cases) else Verdict.DETERMINISTIC

@@ -1,0 +1,109 @@
+"""Asking the same prompts under each condition that can change an engine's rounding."""
+
+import asyncio
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import NamedTuple
+
+from detproxy.dialects.answer import Answer
+from detproxy.divergence.asker import Asker, EngineError
+from detproxy.tasks import together
+
+_REPEATS = 1
+_BATCH = 4
+_AT_ONCE = 8
+_STAGGER = 0.05  # seconds between arrivals, so that prompts join a batch that is under way
+_NEIGHBOUR_TOKENS = 8
+
+
+class Condition(StrEnum):
+    ALONE = "alone"
+    REPEATED = "repeated"  # at once afterwards, when the prefix cache holds it
+    SAME_BATCH = "same_batch"
+    MIXED_BATCH = "mixed_batch"
+    SHARED_PREFIX = "shared_prefix"
+
+
+class Case(NamedTuple):
+    prompt: str
+    truncate: int | None = None  # to this many of its last tokens
+
+
+@dataclass
+class Trials:
+    """The answers to one case."""
+
+    answers: list[tuple[Condition, Answer]] = field(default_factory=list)
+    # Its prompt's logprobs, alone and then in a batch, where the engine gives them.
+    scored: list[Answer] = field(default_factory=list)
+
+
+class Probe:
+    def __init__(self, asker: Asker, tokens: int, on_answer: Callable[[], object]) -> None:
+        self._asker = asker
+        self._tokens = tokens
+        self._on_answer = on_answer
+        self._trials: dict[Case, Trials] = {}
+
+    @staticmethod
+    def size(cases: Sequence[Case]) -> int:
+        """How many answers `run` reports."""
+        whole = sum(case.truncate is None for case in cases)
+        return len(cases) * 2 + whole * (_REPEATS + _BATCH + 1)
+
+    async def alone(self, cases: Sequence[Case]) -> dict[Case, Answer]:
+        return {case: await self._ask(case, Condition.ALONE) for case in cases}
+
+    async def run(self, cases: Sequence[Case]) -> dict[Case, Trials]:
+        whole = [case for case in cases if case.truncate is None]
+        for case in cases:
+            await self._ask(case, Condition.ALONE)
+            for _ in range(_REPEATS if case in whole else 0):
+                await self._ask(case, Condition.REPEATED)
+        for case in whole:
+            await together(self._ask(case, Condition.SAME_BATCH) for _ in range(_BATCH))
+        for group in _groups(cases):
+            await together(
+                self._ask(c, Condition.MIXED_BATCH, n * _STAGGER) for n, c in enumerate(group)
+            )
+        for case in whole:
+            await self._beside_relatives(case)
+        if self._asker.scores_prompts:
+            with suppress(EngineError):  # many servers are set up to refuse
+                await self._score(whole)
+        return self._trials
+
+    async def _ask(self, case: Case, condition: Condition, delay: float = 0) -> Answer:
+        await asyncio.sleep(delay)
+        asker = self._asker
+        answer = await asker.ask_with_logprobs(
+            asker.question(case.prompt, self._tokens, case.truncate)
+        )
+        self._trials.setdefault(case, Trials()).answers.append((condition, answer))
+        self._on_answer()
+        return answer
+
+    async def _beside_relatives(self, case: Case) -> None:
+        """After a prompt that shares its first half, and beside one that goes on from it."""
+        asker, half = self._asker, case.prompt[: len(case.prompt) // 2]
+        await asker.ask(asker.question(f"{half} and so on.", 1))
+        longer = asker.question(f"{case.prompt} Be brief.", _NEIGHBOUR_TOKENS)
+        await together([asker.ask(longer), self._ask(case, Condition.SHARED_PREFIX)])
+
+    async def _score(self, cases: Sequence[Case]) -> None:
+        async def score(case: Case) -> None:
+            question = self._asker.dialect.with_prompt_logprobs(
+                self._asker.question(case.prompt, 1)
+            )
+            self._trials[case].scored.append(await self._asker.ask(question))
+
+        for case in cases:
+            await score(case)
+        for group in _groups(cases):
+            await together(map(score, group))
+
+
+def _groups(cases: Sequence[Case]) -> Iterable[Sequence[Case]]:
+    return (cases[start : start + _AT_ONCE] for start in range(0, len(cases), _AT_ONCE))

@@ -1,0 +1,71 @@
+"""The probe's prompts: built in, or from a file of text lines or JSON Lines."""
+
+import json
+import re
+from pathlib import Path
+
+from detproxy.config import SettingsError
+
+MOST = 1000
+_LARGEST_FILE = 2**24
+_FIELDS = ("prompt", "inputs", "text")
+
+# Open questions have near ties, and unequal lengths make a batch pad.
+BUILT_IN = (
+    "What is the capital of France, and why is it famous?",
+    "Write an email asking my manager for a day off.",
+    "Explain how a hash table works.",
+    "Write code to implement the merge sort algorithm.",
+    "Tell me a story.",
+    "A town library has a small budget this year. It can open on Sundays, buy new computers, or "
+    "repair its roof, which leaks only in heavy storms. Most visitors are pupils and retired "
+    "people. Advise the council on what to do first, and say why.",
+)
+
+
+def read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(_LARGEST_FILE + 1)
+    except OSError as error:
+        raise SettingsError(f"cannot read {path}: {error.strerror}") from None
+    if len(data) > _LARGEST_FILE:
+        raise SettingsError(f"{path} is larger than {_LARGEST_FILE // 2**20} MiB")
+    text = data.decode("utf-8-sig", "surrogateescape")
+    if stray := re.search(r"[\x00\udc80-\udcff]", text):
+        line = text.count("\n", 0, stray.start()) + 1
+        raise SettingsError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8")
+    return text
+
+
+def read_prompts(path: Path) -> list[str]:
+    # Not `splitlines`, which also splits at characters that a prompt may hold.
+    numbered = enumerate(re.split(r"\r\n|\r|\n", read_text(path)), start=1)
+    lines = [(number, line.strip()) for number, line in numbered if line.strip()]
+    if not lines:
+        raise SettingsError(f"{path} has no prompts")
+    is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json") or re.match(
+        r'{\s*"', lines[0][1]
+    )
+    prompts = []
+    for number, line in lines:
+        try:
+            prompts.append(_from_json(line) if is_json else line)
+        except ValueError as error:
+            raise SettingsError(f"{path}, line {number}: {error}") from None
+    if len(distinct := list(dict.fromkeys(prompts))) > MOST:
+        raise SettingsError(f"{path} has {len(distinct):,} prompts, and the most is {MOST:,}")
+    return distinct
+
+
+def _from_json(line: str) -> str:
+    try:
+        found = json.loads(line)
+    except (ValueError, RecursionError):
+        raise ValueError("not JSON. Each line must hold one whole value") from None
+    if isinstance(found, dict):
+        fields = {name.strip().lower(): value for name, value in found.items()}
+        found = next((fields[name] for name in _FIELDS if name in fields), None)
+    if not isinstance(found, str) or not found:
+        raise ValueError('expected a text, or an object with one as its "prompt"')
+    return found
