@@ -70,11 +70,12 @@ async def running(settings: Settings) -> AsyncIterator[Proxy]:
         await store.open()
         router = Router(settings, metrics, tasks)
         stack.push_async_callback(router.close)
-        stack.push_async_callback(tasks.close)  # before the store closes: flights release leases
+        stack.push_async_callback(tasks.close)
 
         pins = Pins(store, settings, metrics, tasks)
         canaries = Canaries(settings.probe_interval, settings.limits.answer, metrics, tasks)
         flights = Flights(pins, Services(canaries, settings.limits, metrics), tasks)
+        stack.push_async_callback(flights.stop)  # while they can still release their leases
         auditor = Auditor(settings, metrics, tasks)
         gateway = Gateway(Planner(router, settings), pins, flights, auditor, settings, metrics)
         drain = Drain(gateway, flights, settings.timeouts.drain)

@@ -49,6 +49,7 @@ class Flight:
     def __init__(self, on_closed: Callable[[], object]) -> None:
         self.seats: list[Seat] = []  # those that have no ending yet
         self.unpinned: Unpinned | None = None
+        self.ended = False
         self.on_abandoned: Callable[[], None] = lambda: None
         self._on_solo = self._outlives_callers = False
         self._progress = asyncio.Event()  # a caller has read, or left
@@ -84,7 +85,7 @@ class Flight:
         self.stop_if_abandoned()
 
     def stop_if_abandoned(self) -> None:
-        if not (self.seats or self._on_solo or self._outlives_callers):
+        if not (self.seats or self._on_solo or self._outlives_callers or self.ended):
             self.close()
             self.on_abandoned()
 
@@ -135,7 +136,7 @@ class Flight:
 
     def end(self, ending_for: Callable[[Seat], Ending]) -> None:
         self.close()
-        self.outlive_callers()  # it has a lease to release
+        self.ended = True
         seats, self.seats = self.seats, []
         for seat in seats:
             seat.end(ending_for(seat))

@@ -21,7 +21,7 @@ class Flights:
         self._tasks = tasks
         self._holders = Holders()
         self._open: dict[Hashable, Flight] = {}
-        self.running: set[asyncio.Task[None]] = set()
+        self.running: dict[asyncio.Task[None], Flight] = {}
         services.metrics.flights.set_function(lambda: len(self.running))
 
     @contextmanager
@@ -50,7 +50,8 @@ class Flights:
         await asyncio.sleep(0)  # a task that has not begun would be cancelled without its clean-up
         if running := list(self.running):
             for task in running:
-                self._tasks.cancel(task)
+                if not self.running[task].ended:  # or it is releasing its lease already
+                    self._tasks.cancel(task)
             await asyncio.wait(running)
 
     def _start(self, name: Hashable, leader: Seat) -> Flight:
@@ -58,7 +59,7 @@ class Flights:
         claim = Claim(self._pins, leader.plan.key, self._holders, self._tasks)
         generation = Generation(flight, leader, claim, self._services)
         task = self._tasks.spawn(generation.run())
-        self.running.add(task)
-        task.add_done_callback(self.running.discard)
+        self.running[task] = flight
+        task.add_done_callback(self.running.pop)
         flight.on_abandoned = lambda: self._tasks.cancel(task)
         return flight
