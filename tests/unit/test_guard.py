@@ -1,5 +1,6 @@
 import json
 import math
+import random
 from pathlib import Path
 from statistics import mean
 
@@ -44,6 +45,20 @@ def test_a_flood_is_found_wherever_it_starts(unit):
     for start in range(50):
         text = prose[:start] + (unit * 200)[:200] + prose[start:]
         assert guard.doubt(answer(text, "stop"), "") in (Doubt.FLOOD, Doubt.LOOP)
+
+
+@pytest.mark.parametrize("start", ["", PROSE])
+@pytest.mark.parametrize("pieces", ["il di che e la per un", "4 17 0 8 . , 5", "; : ( ) ? ! -"])
+def test_a_few_pieces_in_no_order_are_soup_whatever_they_are(start, pieces):
+    soup = " ".join(random.Random(1).choices(pieces.split(), k=150))
+    assert guard.doubt(answer(start + soup, "stop"), "") is Doubt.SOUP
+
+
+@pytest.mark.parametrize("finish", ["stop", "length"])
+def test_short_answers_and_counted_words_are_not_doubted(finish):
+    for count in range(1, 200):
+        for text in (f"Answer number {count}.", " ".join(f"word{n}" for n in range(count))):
+            assert guard.doubt(answer(text, finish), "") is None
 
 
 @pytest.mark.parametrize(
@@ -92,6 +107,8 @@ def test_a_logprob_is_a_number_up_to_zero(value, corrupt):
         (answer("", reasoning="Wait, let me check that again. " * 9), Doubt.LOOP),
         (answer("", tool_calls=[("f", '{"a":' + " \n\t" * 50)]), Doubt.FLOOD),
         (answer("".join(f"{n}. It is a good idea to rest.\n" for n in range(30))), Doubt.LOOP),
+        (answer(PROSE + "It is very cold there. " * 6, "stop"), Doubt.LOOP),
+        (answer("".join(f'{{"id": {n}, "name": "glacier"}}, ' for n in range(30))), Doubt.LOOP),
         (answer("Sure", count=500), Doubt.HIDDEN_FLOOD),
         (answer("Hi", tokens=[Token(0, "<pad>", -1, (), True)] * 20), Doubt.HIDDEN_FLOOD),
         (answer(PROSE, tokens=[Token(n, "w", -8) for n in range(20)]), Doubt.SALAD),

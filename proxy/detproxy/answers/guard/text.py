@@ -17,6 +17,8 @@ from detproxy.answers.guard.repetition import Run, run_ending, runs_within
 _WINDOW = 500
 
 _WORD = re.compile(r"[^\W\d_]+")
+# A word, a number, a symbol, or one character of a script without spaces.
+_PIECE = re.compile(r"[^\W\u2e80-\uabff]+|\S")
 _MARKER = re.compile(r"<[^<>\s/][^<>\s]{0,40}>|\[[A-Za-z_]{3,20}\d{0,5}\]")
 _QUOTED = re.compile(r"[\"'`“‘«「]([^\"`“”«»「」\n]{1,200}?)[\"'`”’»」]")  # noqa: RUF001
 _GLUED = re.compile(r"[a-z][A-Z]|[a-z]{14}")
@@ -30,7 +32,7 @@ class Doubt(StrEnum):
     FLOOD = "flood"  # of one character, of white space or of special tokens
     HIDDEN_FLOOD = "hidden_flood"  # of tokens that the text does not show
     LOOP = "loop"
-    SOUP = "soup"  # a few small words in no order
+    SOUP = "soup"  # a few words, numbers or symbols in no order
     SALAD = "salad"  # pieces of unrelated words and scripts
     NOISE = "noise"  # no words at all
 
@@ -46,23 +48,22 @@ def doubt_text(text: str, prompt: str, ended: bool) -> Doubt | None:
         return Doubt.FLOOD if len(run.unit) == 1 else Doubt.LOOP
     if _is_noise(tail):
         return Doubt.NOISE
-    words = _WORD.findall(tail)
-    if _is_soup(words, tail) or _is_letter_soup(words):
+    # A sound start hides disorder from the whole window, so its later half is judged alone too.
+    windows = {tail, tail[-_WINDOW // 2 :]}
+    if any(map(_is_soup, windows)) or _is_stammering(tail):
         return Doubt.SOUP
-    if not ended and _is_circling(words, tail):
+    if not ended and _is_circling(tail):
         return Doubt.LOOP
-    # A sound start hides fragments from the whole window, so its later half is judged too.
-    fragments = _is_fragments(tail) or _is_fragments(tail[-_WINDOW // 2 :])
-    return Doubt.SALAD if fragments or _mixes_scripts(tail) else None
+    return Doubt.SALAD if _mixes_scripts(tail) or any(map(_is_fragments, windows)) else None
 
 
 def _runaway(text: str, ended: bool) -> Run | None:
     """Repetition that is nearly all of the text, that it never got out of, or that floods it."""
     if run := run_ending(text):
         shortest = 32 if run.unit == " " else 12  # indentation comes in long tokens
-        if run.length >= max(shortest, 0.8 * len(text)) and run.repeats >= (10 if ended else 6):
+        if run.length >= max(shortest, 0.8 * len(text)) and run.repeats >= (10 if ended else 5):
             return run
-        if run.length >= (300 if ended else 80) and run.repeats >= (10 if ended else 3):
+        if run.length >= 80 and run.repeats >= (5 if ended else 3):
             return run
     runs = dict.fromkeys(runs_within(text))  # a long run is found many times
     return next((run for run in runs if not _could_be_data(run.unit)), None)
@@ -117,33 +118,33 @@ def _is_debris(character: str) -> bool:
     return character == "\ufffd" or not (character.isprintable() or character.isspace() or joins)
 
 
-def _is_soup(words: list[str], tail: str) -> bool:
-    counts = Counter(words)
-    spaced = len(tail.split()) >= len(words) / 2  # unlike the names in markup
-    if len(words) < 24 or len(counts) > 0.3 * len(words) or not spaced:
+def _is_soup(tail: str) -> bool:
+    """Few pieces, and none foretells the next, as one does in a sentence, a table or code."""
+    pieces = [piece for piece in _PIECE.findall(tail) if not unicodedata.combining(piece[0])]
+    if len(pieces) < 20 or len(set(pieces)) > len(pieces) / 4:
         return False
-    # Labels, notes and refrains stutter too, but on one or two words, or in capitals.
-    stutters = Counter(
-        a for a, b in pairwise(tail.split()) if a == b and a.islower() and a.isalpha()
-    )
-    if len(stutters) >= 3 and stutters.total() >= len(words) / 12:
+    pairs = Counter(pairwise(pieces))
+    foretold = {first: n for (first, _), n in reversed(pairs.most_common())}  # the likeliest wins
+    return sum(foretold.values()) <= 0.5 * len(pieces)
+
+
+def _is_stammering(tail: str) -> bool:
+    """Stuck on word after word, or among a few letters. In ASCII, so few letters are DNA or hex."""
+    words, letters = tail.split(), "".join(_WORD.findall(tail))
+    # Labels, notes and refrains repeat too, but one or two words, or in capitals.
+    stuck = [a for a, b in pairwise(words) if a == b and a.islower() and a.isalpha()]
+    if len(set(stuck)) >= 3 and len(stuck) >= max(6, len(words) / 12):
         return True
-    small = sum(n for word, n in counts.items() if len(word) <= 4 and word.islower())
-    varied = len(set(pairwise(words))) >= 2 * len(counts) and max(counts.values()) < len(words) / 2
-    return varied and small >= 0.9 * len(words) and sum(map(len, words)) >= 0.4 * len(tail)
-
-
-def _is_letter_soup(words: list[str]) -> bool:
-    """Soup in a script without spaces. In ASCII, so few letters are DNA or hex."""
-    letters = "".join(words)
     return len(letters) >= 100 and len(set(letters)) <= 10 and not letters.isascii()
 
 
-def _is_circling(words: list[str], tail: str) -> bool:
+def _is_circling(tail: str) -> bool:
     """A loop with small changes, such as a number that counts its rounds."""
+    words = _WORD.findall(tail.lower())
     phrases = list(zip(words, words[1:], words[2:], strict=False))
-    prose = sum(map(len, words)) >= 0.6 * len(tail)
-    return prose and len(phrases) >= 30 and len(set(phrases)) <= 0.3 * len(phrases)
+    wordy = sum(map(len, words)) >= 0.4 * len(tail)
+    # One phrase alone is the label in a list of numbers, and the window's edge can cut a second.
+    return wordy and len(phrases) >= 30 and 2 < len(set(phrases)) <= 0.35 * len(phrases)
 
 
 def _mixes_scripts(tail: str) -> bool:
@@ -153,7 +154,7 @@ def _mixes_scripts(tail: str) -> bool:
     scripts = [script for c in tail if (script := _script(c)) is not None]
     changes = [pair for pair in pairwise(scripts) if all(pair) and pair[0] != pair[1]]
     kinds = len({script for pair in changes for script in pair})
-    return len(changes) >= (8 if kinds >= 4 else 20) and kinds >= 3
+    return kinds >= 3 and len(changes) >= min(8 if kinds >= 4 else 20, max(5, len(tail) / 20))
 
 
 @lru_cache(maxsize=8192)
@@ -166,12 +167,12 @@ def _script(character: str) -> str | None:
 
 
 def _is_fragments(tail: str) -> bool:
-    """Spaced like prose, but with words glued together, and no pauses or small words."""
+    """Spaced like prose, but with no pauses or small words, and long or with words glued."""
     words = _WORD.findall(tail)
     return (
         tail.count(" ") >= max(10, len(tail) / 40)
         and sum(map(len, words)) >= 0.75 * len(tail)
         and len(_PAUSE.findall(tail)) <= len(tail) / 150
-        and len(_GLUED.findall(tail)) >= len(tail) / 80
+        and (len(words) >= 40 or len(_GLUED.findall(tail)) >= len(tail) / 80)
         and sum(len(word) <= 3 for word in words) <= len(words) / 4
     )
