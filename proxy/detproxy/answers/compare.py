@@ -70,12 +70,11 @@ def _compare(first: Choice, second: Choice) -> Comparison:
     texts = first.spelt_out(), second.spelt_out()
     if texts[0] != texts[1] or (tokens_part and _have_ids(first.tokens, second.tokens)):
         character = common_length(*texts)
-        token: int | None
+        token, margin = _locate(*texts, character, second.tokens)
         if tokens_part:
-            theirs = first.tokens[agreed].text
-            token, margin = agreed, _margin(second.tokens[agreed], lambda text: text == theirs)
-        else:
-            token, margin = _locate(*texts, character, second.tokens)
+            token, theirs = agreed, first.tokens[agreed]
+            if theirs.logprob is not None:  # a bare id has no spelling to look for
+                margin = _margin(second.tokens[agreed], lambda text: text == theirs.text)
         return Comparison(Result.DIVERGED, drift, Split(*texts, character, token, margin))
     if _is_shifted(first.prompt_tokens[1:], second.prompt_tokens[1:]):
         return Comparison(Result.SHIFTED, drift)
@@ -113,18 +112,24 @@ def _locate(
     if not tokens or not "".join(texts).startswith(second[: character + 1]):
         return None, None  # a parser stands between the tokens and the text
     starts = [0, *accumulate(map(len, texts))]
-    at = next((i for i in range(len(texts)) if starts[i + 1] > character), len(texts) - 1)
+    end = len(texts) - (not texts[-1])  # the place of its end token, which may not be listed
+    at = next((i for i in range(len(texts)) if starts[i + 1] > character), end)
 
     def begins_first(place: int, longer_than: int) -> Callable[[str], bool]:
         return lambda text: len(text) > longer_than and first.startswith(text, starts[place])
 
+    margin = None
+    if at < len(tokens):
+        ended = starts[at] == len(first)  # by a token whose spelling is not known
+        margin = _margin(tokens[at], (lambda _: True) if ended else begins_first(at, 0))
     # " a" and " an" agree as far as the shorter goes, so the split may be a token earlier.
+    # The text cannot tell which, and the nearer tie is the likelier.
     overlaps = begins_first(at - 1, len(texts[at - 1]))
     if at and any(overlaps(text) for text, _ in tokens[at - 1].top):
-        return at - 1, _margin(tokens[at - 1], overlaps)
-    if starts[at] == len(first):  # it had ended, by a token whose spelling is not known
-        return at, _margin(tokens[at], lambda _: True)
-    return at, _margin(tokens[at], begins_first(at, 0))
+        earlier = _margin(tokens[at - 1], overlaps)
+        if margin is None or (earlier is not None and earlier < margin):
+            return at - 1, earlier
+    return at, margin
 
 
 def _margin(token: Token, is_theirs: Callable[[str], bool]) -> float | None:
@@ -132,6 +137,8 @@ def _margin(token: Token, is_theirs: Callable[[str], bool]) -> float | None:
     others = [(text, value) for text, value in token.top if text != token.text]
     if not others or token.logprob is None or not math.isfinite(token.logprob):
         return None
+    if any(value > token.logprob + TOLERANCE for _, value in others):
+        return None  # a penalty, a grammar or a seed chose it, by numbers that we do not see
     theirs = [value for text, value in others if is_theirs(text)]
     value = max(theirs) if theirs else min(value for _, value in others)
     return abs(token.logprob - max(value, _SENTINEL))
