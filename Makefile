@@ -7,7 +7,7 @@ export PATH := $(CURDIR)/.tools/bin:$(PATH)
 demo: .venv/.run  ## Show one answer through the proxy beside many from a simulated engine
 	$(BIN)/detproxy demo
 
-test: .venv/.dev .tools/bin/redis-server .tools/bin/valkey-server  ## Unit tests, and scenarios against the real proxy and a scripted engine
+test: .venv/.dev .tools/bin/redis-server .tools/bin/valkey-server .tools/bin/chromium  ## Unit tests, and scenarios against the real proxy and a scripted engine
 	$(BIN)/pytest -q -n 3
 
 test-engine: .venv/.dev .tools/bin/llama-server .tools/smol.gguf  ## Real clients, real llama.cpp

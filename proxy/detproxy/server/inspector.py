@@ -40,8 +40,9 @@ class Inspector:
         return web.json_response(list(self._auditor.recent), headers=_HEADERS)
 
     async def page(self, request: web.Request) -> web.Response:
-        key = request.query.get("key", "").strip('" ').lower()
-        held = await self._pins.find(key) if re.fullmatch(r"[0-9a-f]{64}", key) else None
+        key = request.query.get("key", "").strip()
+        digits = re.search(r"\b[0-9a-f]{64}\b", key.lower())  # alone, or in a pasted header
+        held = await self._pins.find(digits[0]) if digits else None
         html = _template().render(
             version=__version__,
             store_up=self._pins.up,
