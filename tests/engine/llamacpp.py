@@ -11,6 +11,9 @@ from tempfile import NamedTemporaryFile
 
 TOOLS = Path(__file__).parents[2] / ".tools"
 PROGRAM, MODEL = TOOLS / "bin/llama-server", TOOLS / "smol.gguf"
+SOLO = ("--parallel", 1, "--no-cache-prompt", "--cache-ram", 0)
+# With a KV cache for each slot, other requests in the batch were not seen to change an answer.
+BATCHING = ("--kv-unified",)
 
 
 @dataclass(frozen=True)

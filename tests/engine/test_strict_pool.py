@@ -6,11 +6,9 @@ from contextlib import asynccontextmanager
 
 import pytest
 
+from tests.engine.llamacpp import BATCHING, SOLO
 from tests.engine.questions import GREEDY, PROMPTS, QUESTION, user
 
-SOLO = ("--parallel", 1, "--no-cache-prompt", "--cache-ram", 0)
-# With a KV cache for each slot, other requests in the batch were not seen to change an answer.
-BATCHING = ("--kv-unified",)
 ROUNDS, TOKENS, SAMPLERS = 3, 48, 2
 
 

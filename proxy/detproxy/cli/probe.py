@@ -23,7 +23,7 @@ from detproxy.divergence.probe import Case, Probe
 from detproxy.divergence.prompts import BUILT_IN, read_prompts
 from detproxy.routing.transports import Transports
 
-_TOKENS = 64
+_TOKENS = 32
 _TRUNCATE = (8,)
 _FILE = click.Path(dir_okay=False, path_type=Path)
 
@@ -100,8 +100,9 @@ async def _probe(
         write_golden(
             request.record, Golden.model_validate(facts | {"max_tokens": tokens, "cases": kept})
         )
+    record = request.record and str(request.record)
     found = findings(trials, references, asker.engine, settings.audit_margin)
-    return {"url": urls[0], **facts, "against": request.against, **found}
+    return {"url": urls[0], **facts, "against": request.against, "record": record, **found}
 
 
 def _cases(prompts: Sequence[str], request: Request, asker: Asker) -> list[Case]:

@@ -17,9 +17,9 @@ _VERDICTS = {
 
 def print_report(report: Json) -> None:
     out, cases = console(), report["cases"]
-    out.print(printable("{url}{route}: {engine}, build {build}, {identity}".format_map(report)))
-    if report["against"]:
-        out.print(printable(f"against {report['against']}"))
+    head = ["{url}{route}", "{engine}, build {build}, model {identity}"]
+    for line in head + ["against {against}"] * bool(report["against"]):
+        out.print(printable(line.format_map(report)), soft_wrap=True)
     print_table(("Prompt", "Distinct", "Differed when", "Faults"), map(_row, cases))
     for case in [case for case in cases if case["split"]][:_SHOWN_SPLITS]:
         out.print(_diff(case), soft_wrap=True)
@@ -37,7 +37,7 @@ def print_report(report: Json) -> None:
 def _row(case: Json) -> tuple[str, ...]:
     faults = [f"{sign} ({count})" for sign, count in case["garbage"].items()]
     return (
-        _title(case, 36),
+        _title(case, 24),
         f"{case['distinct']} of {case['answers']}",
         ", ".join(condition.replace("_", " ") for condition in case["differed"]),
         ", ".join(faults + ["shifted"] * case["shifted"]),
@@ -74,9 +74,11 @@ def _notes(report: Json) -> list[str]:
         notes.append(f"Logprobs moved by up to {report['drift']:.3f} nat.")
     if not report["prompt_logprobs_checked"]:
         notes.append("The engine gave no prompt logprobs, so those were not checked.")
-    notes += [f"For a {mode} replica: {flags}" for mode, flags in report["advice"].items()]
+    notes += [f"Flags for {mode} replicas: {flags}" for mode, flags in report["advice"].items()]
     if report["advice"]:
         notes.append(
             f"To pin answers instead: detproxy serve --upstream {printable(report['url'])}"
         )
+    if report["record"]:
+        notes.append(f"The golden run is in {printable(report['record'])}")
     return notes

@@ -19,6 +19,7 @@ from detproxy.routing.survey import Surveyor
 from detproxy.routing.transport import Call, Transport, TransportError, bearer
 
 _REPLY_LIMIT = 2**26
+_BAD_KEY = "the API key is wrong or missing. Set DETPROXY_API_KEY or --api-key-file"
 _BUSY_LIMIT = 120  # seconds for which a 429 means "ask again", as from a batch-size-one engine
 
 
@@ -53,7 +54,9 @@ class Asker:
         key = settings.probe_key()
         found = await Surveyor(ENGINES.get(settings.engine), key).survey(transport)
         if not (found.up and (engine := found.engine) and (served := found.description)):
-            raise EngineError(f"{url}: {found.problem}")
+            cause = found.problem.partition(": ")[0]  # the rest is advice for a proxy
+            problem = f"{cause}: {_BAD_KEY}" if cause.endswith((" 401", " 403")) else found.problem
+            raise EngineError(f"{url}: {problem}")
         if path and path not in engine.routes:
             raise EngineError(f"{url}: {engine.name} has no {path}, but {', '.join(engine.routes)}")
         model = model or next(iter(served.models), "")
@@ -96,7 +99,7 @@ class Asker:
             why = f"gives {reply.status}" if reply.status != 200 else f"is {broken.reason}"
             said = repr(reply.body[:200].decode(errors="replace"))
             if reply.status in (401, 403):  # whose text may quote the key
-                said = "the API key is wrong or missing. Set DETPROXY_API_KEY or --api-key-file"
+                said = _BAD_KEY
             raise EngineError(f"{self.url}{self.path} {why}: {said}", reply.status) from None
 
     async def _send(self, question: Json) -> Reply:

@@ -1,7 +1,7 @@
 """What a probe's answers add up to. The result is what `probe --json` prints."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from enum import StrEnum
 
 from detproxy.answers import guard
@@ -24,8 +24,7 @@ def findings(
 ) -> Json:
     """A case with no reference is compared with its own first answer."""
     cases = [_case(case, found, references.get(case)) for case, found in trials.items()]
-    margins = [case["split"]["margin"] for case in cases if case["split"]]
-    margin = max((margin for margin in margins if margin is not None), default=None)
+    margin = _most(case["margin"] for case in cases)
     verdict = _verdict(cases)
     unsteady = any(case["distinct"] > 1 or case["shifted"] for case in cases)
     return {
@@ -33,7 +32,7 @@ def findings(
         "conditions": [c for c in Condition if any(c in case["differed"] for case in cases)],
         "margin": margin,
         "wide": (margin or 0) > wide,
-        "drift": max((case["drift"] for case in cases if case["drift"] is not None), default=None),
+        "drift": _most(case["drift"] for case in cases),
         "prompt_logprobs_checked": any(
             len(t.scored) > 1 and t.scored[0].choices[0].prompt_tokens for t in trials.values()
         ),
@@ -60,14 +59,17 @@ def _case(case: Case, trials: Trials, reference: Answer | None) -> Json:
         "distinct": len({tuple(c.spelt_out() for c in answer.choices) for answer in answers}),
         "differed": Counter(condition for condition, _ in splits),
         "split": first,
-        "drift": max(
-            (found.drift for _, found in compared if found.drift is not None), default=None
-        ),
+        "margin": _most(split.margin for _, split in splits),
+        "drift": _most(found.drift for _, found in compared),
         "shifted": any(
             compare(trials.scored[0], a).result is Result.SHIFTED for a in trials.scored
         ),
         "garbage": Counter(filter(None, signs)),
     }
+
+
+def _most(values: Iterable[float | None]) -> float | None:
+    return max((value for value in values if value is not None), default=None)
 
 
 def _verdict(cases: list[Json]) -> Verdict:

@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field, PositiveInt, ValidationError
 from detproxy.config import SettingsError
 from detproxy.dialects.answer import Answer, Choice, Token
 from detproxy.divergence.probe import Case
-from detproxy.divergence.prompts import MOST, read_text
+from detproxy.divergence.prompts import read_text
 
 GOLDEN_FORMAT = 1
 
@@ -45,7 +45,7 @@ class Golden(BaseModel):
     identity: str
     route: str
     max_tokens: PositiveInt
-    cases: list[GoldenCase] = Field(min_length=1, max_length=10 * MOST)
+    cases: list[GoldenCase] = Field(min_length=1)
 
     def references(self) -> Mapping[Case, Answer]:
         return {Case(case.prompt, case.truncate): case.answer() for case in self.cases}
@@ -54,7 +54,7 @@ class Golden(BaseModel):
 def read_golden(path: Path) -> Golden:
     try:
         found = json.loads(read_text(path))
-        if isinstance(found, dict) and (version := found.get("version", 0)) > GOLDEN_FORMAT:
+        if (version := found.get("version", 0)) > GOLDEN_FORMAT:
             raise SettingsError(f"{path} has the newer format {version}: upgrade detproxy")
         return Golden.model_validate(found)
     except ValidationError as error:
@@ -62,7 +62,7 @@ def read_golden(path: Path) -> Golden:
         why = f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}"
     except json.JSONDecodeError as error:
         why = f"line {error.lineno}: {error.msg}"
-    except (RecursionError, TypeError, ValueError):
+    except (AttributeError, RecursionError, TypeError, ValueError):
         why = "it has another shape"
     raise SettingsError(f"{path} is no golden run ({why})")
 

@@ -11,11 +11,11 @@ from detproxy.dialects.answer import Answer
 from detproxy.divergence.asker import Asker, EngineError
 from detproxy.tasks import together
 
-_REPEATS = 1
 _BATCH = 4
 _AT_ONCE = 8
 _STAGGER = 0.05  # seconds between arrivals, so that prompts join a batch that is under way
 _NEIGHBOUR_TOKENS = 8
+_STRANGER = "Count from one to fifty, in words."  # leads each mixed batch, so no prompt is alone
 
 
 class Condition(StrEnum):
@@ -51,23 +51,23 @@ class Probe:
     def size(cases: Sequence[Case]) -> int:
         """How many answers `run` reports."""
         whole = sum(case.truncate is None for case in cases)
-        return len(cases) * 2 + whole * (_REPEATS + _BATCH + 1)
+        return len(cases) * 2 + whole * (_BATCH + 2)
 
     async def alone(self, cases: Sequence[Case]) -> dict[Case, Answer]:
         return {case: await self._ask(case, Condition.ALONE) for case in cases}
 
     async def run(self, cases: Sequence[Case]) -> dict[Case, Trials]:
+        for case in cases:  # so that one which cannot be asked fails at once
+            self._asker.question(case.prompt, self._tokens, case.truncate)
         whole = [case for case in cases if case.truncate is None]
         for case in cases:
             await self._ask(case, Condition.ALONE)
-            for _ in range(_REPEATS if case in whole else 0):
+            if case.truncate is None:
                 await self._ask(case, Condition.REPEATED)
         for case in whole:
             await together(self._ask(case, Condition.SAME_BATCH) for _ in range(_BATCH))
         for group in _groups(cases):
-            await together(
-                self._ask(c, Condition.MIXED_BATCH, n * _STAGGER) for n, c in enumerate(group)
-            )
+            await self._among_strangers(group)
         for case in whole:
             await self._beside_relatives(case)
         if self._asker.scores_prompts:
@@ -85,6 +85,11 @@ class Probe:
         self._on_answer()
         return answer
 
+    async def _among_strangers(self, group: Sequence[Case]) -> None:
+        stranger = self._asker.ask(self._asker.question(_STRANGER, self._tokens))
+        own = (self._ask(c, Condition.MIXED_BATCH, n * _STAGGER) for n, c in enumerate(group))
+        await together([stranger, *own])
+
     async def _beside_relatives(self, case: Case) -> None:
         """After a prompt that shares its first half, and beside one that goes on from it."""
         asker, half = self._asker, case.prompt[: len(case.prompt) // 2]
@@ -93,16 +98,17 @@ class Probe:
         await together([asker.ask(longer), self._ask(case, Condition.SHARED_PREFIX)])
 
     async def _score(self, cases: Sequence[Case]) -> None:
-        async def score(case: Case) -> None:
-            question = self._asker.dialect.with_prompt_logprobs(
-                self._asker.question(case.prompt, 1)
-            )
-            self._trials[case].scored.append(await self._asker.ask(question))
+        asker = self._asker
+
+        async def score(prompt: str) -> Answer:
+            return await asker.ask(asker.dialect.with_prompt_logprobs(asker.question(prompt, 1)))
 
         for case in cases:
-            await score(case)
+            self._trials[case].scored.append(await score(case.prompt))
         for group in _groups(cases):
-            await together(map(score, group))
+            _, *answers = await together(map(score, [_STRANGER, *(c.prompt for c in group)]))
+            for case, answer in zip(group, answers, strict=True):
+                self._trials[case].scored.append(answer)
 
 
 def _groups(cases: Sequence[Case]) -> Iterable[Sequence[Case]]:

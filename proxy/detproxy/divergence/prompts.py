@@ -6,13 +6,12 @@ from pathlib import Path
 
 from detproxy.config import SettingsError
 
-MOST = 1000
-_LARGEST_FILE = 2**24
+_MOST = 1000
+_LARGEST_FILE = 2**28  # a golden run of many long answers must fit
 _FIELDS = ("prompt", "inputs", "text")
 
 # Open questions have near ties, and unequal lengths make a batch pad.
 BUILT_IN = (
-    "What is the capital of France, and why is it famous?",
     "Write an email asking my manager for a day off.",
     "Explain how a hash table works.",
     "Write code to implement the merge sort algorithm.",
@@ -53,8 +52,8 @@ def read_prompts(path: Path) -> list[str]:
             prompts.append(_from_json(line) if is_json else line)
         except ValueError as error:
             raise SettingsError(f"{path}, line {number}: {error}") from None
-    if len(distinct := list(dict.fromkeys(prompts))) > MOST:
-        raise SettingsError(f"{path} has {len(distinct):,} prompts, and the most is {MOST:,}")
+    if len(distinct := list(dict.fromkeys(prompts))) > _MOST:
+        raise SettingsError(f"{path} has {len(distinct):,} prompts, and the most is {_MOST:,}")
     return distinct
 
 
@@ -68,4 +67,6 @@ def _from_json(line: str) -> str:
         found = next((fields[name] for name in _FIELDS if name in fields), None)
     if not isinstance(found, str) or not found:
         raise ValueError('expected a text, or an object with one as its "prompt"')
+    if re.search(r"[\ud800-\udfff]", found):
+        raise ValueError("the text holds half of a surrogate pair")
     return found
