@@ -9,17 +9,21 @@ from click.testing import CliRunner
 
 from detproxy.cli.main import main
 from detproxy.divergence.prompts import BUILT_IN
-from tests.data import DATA
+from tests.data import DATA, load
 
 GOLDEN = DATA / "golden-format-1.json"
-PROMPTS, RECORDED = Path("prompts.txt"), Path("golden.json")
+PROMPTS, RECORDED = "prompts.txt", "golden.json"
 ONE = ("--prompts", PROMPTS)
+
+
+def save(name, text):
+    Path(name).write_text(text)
 
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    PROMPTS.write_text("Name a colour.\n")
+    save(PROMPTS, "Name a colour.\n")
 
 
 async def probe(*words, status, **options):
@@ -183,7 +187,7 @@ async def test_an_answer_cannot_act_on_the_terminal(start_engine, form):
         await call.finish("[red]\x1b[2J", f"{call.number}\x9b\r\u202e")
 
     engine = await start_engine(script=script, model="m\x1b[1m")
-    PROMPTS.write_text("Ring\x07 [/bold] {url}")
+    save(PROMPTS, "Ring\x07 [/bold] {url}")
 
     shown = (await probe(engine.url, *ONE, *form, status=1)).stdout
 
@@ -218,12 +222,12 @@ async def test_a_refused_key_is_explained_and_the_right_one_is_used(start_engine
 
 
 async def test_a_prompt_with_half_a_surrogate_pair_is_named_by_line(engine):
-    PROMPTS.write_text('{"prompt": "Hi"}\n{"prompt": "\\ud83d"}')
+    save(PROMPTS, '{"prompt": "Hi"}\n{"prompt": "\\ud83d"}')
 
     assert "line 2" in await complaint(engine.url, *ONE)
 
 
-async def test_a_golden_run_catches_another_first_token_under_truncation(start_engine):
+async def test_a_golden_run_catches_another_first_token_under_truncation(start_engine, tmp_path):
     async def before(call):
         chat(call)
 
@@ -232,7 +236,7 @@ async def test_a_golden_run_catches_another_first_token_under_truncation(start_e
 
     old, new = await start_engine(script=before), await start_engine(script=after)
     await probe(old.url, *ONE, "--truncate", 3, "--record", RECORDED, status=0)
-    kept = json.loads(RECORDED.read_text())["cases"]
+    kept = load(tmp_path / RECORDED)["cases"]
 
     assert [(case["truncate"], case["first_token_id"]) for case in kept] == [(None, 7), (3, 7)]
     await probe(old.url, "--against", RECORDED, status=0)
@@ -281,7 +285,7 @@ async def test_truncation_is_refused_where_the_engine_has_none(start_engine):
     ids=["empty", "cut", "list", "odd-version", "newer", "bad-field"],
 )
 async def test_a_bad_golden_file_is_explained(engine, content, cause):
-    RECORDED.write_text(content)
+    save(RECORDED, content)
 
     assert cause in await complaint(engine.url, "--against", RECORDED)
     assert not engine.calls
