@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from detproxy.engines import DETECTED, ENGINES
 from detproxy.metrics import Metrics
 from detproxy.reasons import Bypass, Refusal, Refused, Unpinned
 
@@ -33,7 +34,37 @@ def refusals():
     return table(("Reason", "Status", "Meaning"), rows)
 
 
+def routes():
+    """Routes that one engine treats alike share a row."""
+    rows = {}
+    for engine in ENGINES.values():
+        for path, dialects in engine.routes.items():
+            for dialect in dialects:
+                rule = engine.greedy_rule(dialect) if dialect.generates else "Marked `pin`"
+                forms = "one" if dialect.converts({}) or not dialect.generates else "two"
+                route = code(path) + (f" with {code(dialect.prompt)}" if len(dialects) > 1 else "")
+                rows.setdefault((code(engine.name), rule, forms), []).append(route)
+    head = ("Engine", "Routes", "Greedy when", "Pins for both forms")
+    return table(head, [(e, ", ".join(paths), *rest) for (e, *rest), paths in rows.items()])
+
+
+def engines():
+    rows = [
+        (
+            code(engine.name),
+            "yes" if engine in DETECTED else "no",
+            "the real engine" if engine.tried else "a scripted engine only",
+            engine.solo_flags,
+            engine.invariant_flags,
+        )
+        for engine in ENGINES.values()
+    ]
+    return table(("Engine", "Detected", "Tried on", "Batch size one", "Batch-invariant"), rows)
+
+
 TABLES = {
+    "engines": engines,
+    "routes": routes,
     "metrics": metrics,
     "bypass": lambda: reasons(Bypass),
     "unpinned": lambda: reasons(Unpinned),

@@ -45,10 +45,10 @@ def request_digest(
     return digest(dialect.family, form, query, list(headers), canonical)
 
 
-def canonical_body(engine: Engine, dialect: Dialect, body: Json, decoding: Decoding) -> Json:
+def canonical_body(dialect: Dialect, body: Json, decoding: Decoding) -> Json:
     """The body without its spelling. Order inside tools and schemas is meaning, and stays."""
     canonical = dialect.essence(body)
-    unread = (engine.seed,) if decoding is Decoding.GREEDY else ()
+    unread = (dialect.seed,) if decoding is Decoding.GREEDY else ()
     if dialect.parameters is None:
         canonical = without(canonical, *unread)
     elif isinstance(options := canonical.get(dialect.parameters), dict):

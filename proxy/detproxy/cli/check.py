@@ -83,7 +83,8 @@ def _report(backend: Backend) -> bool:
         _say("  FAILED: not identified, so every request would be relayed")
         return False
     source = "from revision" if backend.revision else "probed"
-    _say(f"  identity: {backend.identity('')} ({source})")
+    if identity := backend.identity(""):
+        _say(f"  identity: {identity} ({source})")
     for model in backend.description.models if backend.description else ():
         _say(f"  model {model}: {backend.identity(model)}")
     _say(f"  pins: {', '.join(backend.engine.routes)}")
@@ -101,6 +102,8 @@ def _report_replica(backend: Backend, replica: Replica) -> str:
     facts += [f"build {found.build}"] if found else []
     facts += [f"FAILED: {fault}"] if fault else []
     _say(f"  {replica.place.pool} replica {replica.place.replica}: {', '.join(facts)}")
+    if replica.warning and replica.warning != fault:
+        _say(f"  warning: {replica.warning}")
     return fault
 
 

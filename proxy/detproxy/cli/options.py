@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import click
 
 from detproxy.config import Settings, SettingsError, load
+from detproxy.config.values import SAGEMAKER
 from detproxy.engines import ENGINES
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -21,6 +22,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "engine": {"metavar": "NAME", "help": f"auto (the default), {', '.join(ENGINES)}."},
     "revision": {"metavar": "TEXT", "help": "The model identity, in place of the probed one."},
     "api-key-file": {"metavar": "FILE", "help": "Holds the engine's API key, for probes."},
+    "ca-file": {"metavar": "FILE", "help": "The authorities to trust for https upstreams."},
     "store": {"metavar": "URL", "help": "sqlite:///PATH, redis://HOST:PORT or memory://."},
     "ttl": {"metavar": "DURATION", "help": "How long a new pin lives. By default, for good."},
     "scope": {
@@ -58,6 +60,9 @@ def settings_from(flags: dict[str, Any]) -> Settings:
 def with_engine(settings: Settings) -> Settings:
     if not all(backend.urls for backend in settings.all_backends):
         raise SettingsError("upstream: name an engine, as in --upstream http://127.0.0.1:8000")
+    for backend in settings.all_backends:
+        if not backend.revision and any(url.startswith(SAGEMAKER) for url in backend.urls):
+            raise SettingsError("revision: set it, since a SageMaker endpoint cannot be probed")
     return settings
 
 

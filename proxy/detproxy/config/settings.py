@@ -74,6 +74,7 @@ class BackendSettings(Section):
     revision: values.Identity | None = None
     api_key: Secret | None = Field(None, repr=False)
     api_key_file: SecretFile | None = None
+    ca_file: values.CaFile | None = None
 
     @property
     def urls(self) -> tuple[str, ...]:
@@ -85,6 +86,9 @@ class BackendSettings(Section):
             raise ValueError(
                 "strict: a replica cannot be in both pools. For one pool, use strict alone"
             )
+        hosted = any(url.startswith(values.SAGEMAKER) for url in self.urls)
+        if hosted and self.engine == "auto":
+            raise ValueError("engine: name it, since a SageMaker endpoint cannot be probed")
         if self.api_key and self.api_key_file:
             raise ValueError("api_key: set either this or api_key_file")
         return self

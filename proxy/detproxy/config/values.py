@@ -2,6 +2,7 @@
 
 import os
 import re
+import ssl
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, TypeVar
@@ -14,6 +15,8 @@ from detproxy.config.redis_url import parse_redis_url
 from detproxy.engines import ENGINES
 
 T = TypeVar("T")
+
+SAGEMAKER = "sagemaker://"
 
 _SECONDS = {"ms": 0.001, "": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _LONGEST = 36500 * 86400
@@ -77,7 +80,9 @@ def _address(value: object) -> Address:
 
 
 def _upstream(value: str) -> str:
-    accepted = "write http://HOST:PORT or https://HOST:PORT, after dns+ for every address of HOST"
+    if re.fullmatch(rf"{SAGEMAKER}[a-zA-Z0-9-]{{1,63}}/?", value.strip()):
+        return value.strip().rstrip("/")
+    accepted = "write http://HOST:PORT, https://HOST:PORT, dns+http://NAME:PORT or sagemaker://NAME"
     try:
         url = URL(value.strip())
     except ValueError:
@@ -98,6 +103,14 @@ def store_url(value: str) -> str:
             "write sqlite:///relative/path, sqlite:////absolute/path, redis://HOST:PORT or memory://"
         )
     return value
+
+
+def _authorities(path: Path) -> Path:
+    try:
+        ssl.create_default_context(cafile=path)
+    except OSError:
+        raise ValueError(f"{path} is missing or holds no PEM certificate") from None
+    return path
 
 
 def _scope(value: str) -> str:
@@ -129,6 +142,7 @@ Listen = Annotated[Address, PlainValidator(_address)]
 Secret = Annotated[str, PlainValidator(_secret)]
 Upstream = Annotated[str, AfterValidator(_upstream)]
 StoreUrl = Annotated[str, AfterValidator(store_url)]
+CaFile = Annotated[Path, AfterValidator(_authorities)]
 ScopeRule = Annotated[str, AfterValidator(_scope)]
 Identity = Annotated[str, AfterValidator(_identity)]
 EngineName = Annotated[str, PlainValidator(lambda value: one_of(value, ["auto", *ENGINES]))]

@@ -29,6 +29,8 @@ class Dialect(ABC):
     ignored = frozenset({"stream"})  # top-level fields that do not count in the key
     done = b""  # the payload that closes a stream, if there is one
     done_optional = False
+    seed = "seed"
+    generates = True  # tokens, that is
 
     # Requests
 
@@ -122,7 +124,7 @@ def names_remote_media(messages: object) -> bool:
     """Whether a part of a message's content points to something outside the request."""
     if not isinstance(messages, list):
         return False
-    contents = [message.get("content") for message in messages if isinstance(message, dict)]
+    contents = [[m.get("content"), m.get("output")] for m in messages if isinstance(m, dict)]
     return any(
         name in _MEDIA_FIELDS and isinstance(value, str) and not value.startswith("data:")
         for part in objects(contents)
@@ -131,4 +133,4 @@ def names_remote_media(messages: object) -> bool:
 
 
 _MEDIA_FIELDS = {"url", "image_url", "audio_url", "video_url", "file_url", "file_id"}
-_MODEL_FIELDS = ("model", "lora", "adapter_id", "adapter_source", "merged_adapters", "api_token")
+_MODEL_FIELDS = ("model", "lora", "lora_path", "adapter_id", "adapter_source", "merged_adapters", "api_token")

@@ -35,6 +35,10 @@ def group_by_index(parts: Iterable[Json]) -> list[list[Json]]:
     return [groups[index] for index in sorted(groups)]
 
 
+def one_or_all(results: list[Json]) -> Json | list[Json]:
+    return results[0] if len(results) == 1 else results
+
+
 def _sum(values: list[Any]) -> Any:
     match values:
         case []:

@@ -77,7 +77,7 @@ def document(dialect: Dialect, reply: Reply) -> object:
         if not reply.streamed:
             return _unless_error(parse_answer(reply.body))
         payloads = [p for p in map(dialect.framing.payload, dialect.framing.split(reply.body)) if p]
-        closed = bool(payloads) and payloads[-1] == dialect.done
+        closed = bool(payloads) and payloads[-1] == b"[DONE]"
         if closed:
             payloads.pop()
         events: list[Json] = [_unless_error(parse_answer(payload)) for payload in payloads]
@@ -109,7 +109,7 @@ def _plain_frame(dialect: Dialect, frame: bytes) -> bytes:
 
 
 def _unless_error(value: Json) -> Json:
-    if isinstance(value, dict) and (value.get("error") or value.get("object") == "error"):
+    if isinstance(value, dict) and (value.get("error") or "error" in (value.get("object"), value.get("type"))):
         raise Broken(Unpinned.ERROR_EVENT, value)
     return value
 

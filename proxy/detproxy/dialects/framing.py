@@ -54,4 +54,34 @@ class ServerSentEvents(Framing):
         return b": detproxy %b\n\n%b" % (note.encode(), ending)
 
 
+class NamedEvents(ServerSentEvents):
+    def frame(self, event: Json) -> bytes:
+        name = serialise(event.get("type", "error")).strip(b'"')
+        return b"event: %b\n%b" % (name, super().frame(event))
+
+
+class JsonLines(Framing):
+    content_type = "application/x-ndjson"
+    keep_alive = b" "  # before the next line's JSON: clients do not expect a blank line
+    _frame_end = re.compile(rb"\n")
+
+    def whole(self, data: bytes | bytearray, start: int = 0, end: int | None = None) -> int:
+        return data.rfind(b"\n", start, end) + 1
+
+    def payload(self, frame: bytes) -> bytes:
+        return frame.strip()
+
+    def frame(self, event: Json) -> bytes:
+        return serialise(event) + b"\n"
+
+    def mark(self, ending: bytes, note: str) -> bytes:
+        line = ending.rstrip()
+        field = b'"detproxy":%b}' % serialise(note)
+        if not line:  # it ended without a last line
+            return b"{%b\n" % field
+        return b"%b,%b%b" % (line[:-1], field, ending[len(line) :]) if line.endswith(b"}") else ending
+
+
 SSE = ServerSentEvents()
+NAMED_SSE = NamedEvents()
+NDJSON = JsonLines()

@@ -19,6 +19,7 @@ class Generate(Dialect):
     stream: bool | None  # None: as the body says
     listed: bool = False  # a unary answer stands in a list of one
 
+    samples_by_default = True  # without `parameters`
     prompt = "inputs"
     parameters = "parameters"
     ending = re.compile(rb'"(?:generated_text|error)"\s*:\s*["{]')
@@ -100,8 +101,9 @@ class Generate(Dialect):
         return event | {"details": None} if event.get("details") else event
 
     def plain_document(self, document: Any) -> object:
-        answer = without(self._unlist(document), "details")
-        return [answer] if isinstance(document, list) else answer
+        if isinstance(document, list):
+            return [without(answer, "details") for answer in document]
+        return without(document, "details")
 
     def error(self, status: int, kind: str, message: str) -> Json:
         return {"error": message, "error_type": "overloaded" if status == 429 else kind}
@@ -111,7 +113,8 @@ class Generate(Dialect):
 
     def _stated_options(self, body: Json) -> Json:
         """The options in force. TGI samples without `parameters`, and not with an empty one."""
-        return self.options(body) if "parameters" in body else {"do_sample": True}
+        implied = self.samples_by_default and "parameters" not in body
+        return {"do_sample": True} if implied else self.options(body)
 
     def _unlist(self, document: Any) -> Json:
         (answer,) = document if isinstance(document, list) else [document]

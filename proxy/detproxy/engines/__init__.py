@@ -2,11 +2,15 @@
 
 from detproxy.engines.base import Engine
 from detproxy.engines.llamacpp import LlamaCpp
+from detproxy.engines.lmi import Lmi
+from detproxy.engines.lorax import Lorax
+from detproxy.engines.ollama import Ollama
 from detproxy.engines.openai import OpenAICompatible
+from detproxy.engines.sglang import Sglang
 from detproxy.engines.tgi import Tgi
+from detproxy.engines.tgi_neuron import TgiNeuron
 from detproxy.engines.vllm import Vllm
 
 # In the order of detection: an engine that imitates another comes before it.
-ENGINES: dict[str, Engine] = {
-    engine.name: engine for engine in (Tgi(), Vllm(), LlamaCpp(), OpenAICompatible())
-}
+DETECTED: tuple[Engine, ...] = (Lorax(), Tgi(), Vllm(), Sglang(), LlamaCpp(), Ollama())
+ENGINES = {engine.name: engine for engine in (*DETECTED, TgiNeuron(), Lmi(), OpenAICompatible())}

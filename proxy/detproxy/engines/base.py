@@ -16,6 +16,16 @@ Pages = Mapping[str, Json]
 
 Routes = Mapping[str, tuple[Dialect, ...]]
 
+# Through SageMaker, these choose what answers, and the last continues a session.
+SAGEMAKER_TARGETS = tuple(
+    f"x-amzn-sagemaker-{name}"
+    for name in (
+        *("target-model", "target-variant", "target-container-hostname"),
+        *("inference-component", "custom-attributes", "adapter-identifier"),
+    )
+)
+SAGEMAKER_SESSION = "x-amzn-sagemaker-session-id"
+
 
 class Decoding(StrEnum):
     GREEDY = "greedy"
@@ -27,7 +37,7 @@ class Decoding(StrEnum):
 class Description:
     """What a replica serves. An identity leaves out the build and all that differs by pool."""
 
-    identity: str  # of the model that answers to any name not in `models`
+    identity: str  # of the model that answers to any name not in `models`, if one does
     models: Mapping[str, str]  # identities by name
     build: str
     names_weights: bool = False  # whether new weights are sure to change the identity
@@ -39,9 +49,10 @@ class Description:
 
 class Engine(ABC):
     name: str
-    probes: tuple[str, ...]  # the pages that `describe` reads
+    probes: tuple[str, ...]  # the pages that identify it and its models
+    build_probes: tuple[str, ...] = ()  # those that only name its build
+    tried = False  # whether the tests run it for real
     health: str | None = "/health"
-    seed = "seed"
     key_headers: tuple[str, ...] = ()  # request headers that change the output, in lower case
     state_headers: tuple[str, ...] = ()  # request headers that mean a session
     state_fields: tuple[str, ...] = ()
@@ -54,8 +65,9 @@ class Engine(ABC):
     def routes(self) -> Routes:
         """The dialects of each generation route, in the order in which the engine tries them."""
 
+    @abstractmethod
     def recognises(self, pages: Pages) -> bool:
-        return False
+        """Whether it could be the server that gave these pages."""
 
     @abstractmethod
     def describe(self, pages: Pages) -> Description:
@@ -63,6 +75,10 @@ class Engine(ABC):
 
     @abstractmethod
     def decoding(self, dialect: Dialect, body: Json, defaults: Json) -> Decoding: ...
+
+    def greedy_rule(self, dialect: Dialect) -> str:
+        """`decoding` in words, for the manual."""
+        return "`temperature: 0`"
 
     def obstacle(self, dialect: Dialect, body: Json) -> Bypass | None:
         if any(body.get(name) for name in self.state_fields):
@@ -88,8 +104,11 @@ class Engine(ABC):
         """The option that keeps only a prompt's last tokens."""
         return None
 
+    def dialects(self, path: str) -> tuple[Dialect, ...]:
+        return self.routes.get(path) or self.routes.get(f"{path.rpartition('/')[0]}/*", ())
+
     def dialect(self, path: str, body: Json) -> Dialect | None:
-        candidates = self.routes.get(path, ())
+        candidates = self.dialects(path)
         if len(candidates) == 1:
             return candidates[0]
         return next((dialect for dialect in candidates if dialect.prompt in body), None)

@@ -4,7 +4,7 @@ from collections.abc import Container
 
 from detproxy.dialects.base import Dialect
 from detproxy.dialects.documents import Json
-from detproxy.engines.base import Decoding, Engine
+from detproxy.engines.base import SAGEMAKER_SESSION, Decoding, Engine
 from detproxy.reasons import Bypass
 
 
@@ -15,6 +15,8 @@ def classify(
     # Engines differ on whether "true" or 1 streams, so the form would be a guess.
     if not isinstance(body.get("stream"), bool | None):
         return Bypass.UNPARSEABLE
-    if any(name in headers for name in engine.state_headers):
+    if any(name in headers for name in (*engine.state_headers, SAGEMAKER_SESSION)):
         return Bypass.STATEFUL
-    return engine.obstacle(dialect, body) or engine.decoding(dialect, body, defaults)
+    if obstacle := engine.obstacle(dialect, body):
+        return obstacle
+    return engine.decoding(dialect, body, defaults) if dialect.generates else Decoding.GREEDY

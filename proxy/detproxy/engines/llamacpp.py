@@ -2,6 +2,9 @@
 
 from pathlib import PurePosixPath
 
+from detproxy.dialects.anthropic import MESSAGES
+from detproxy.dialects.llamacpp import COMPLETION
+from detproxy.dialects.responses import RESPONSES
 from detproxy.dialects.base import Dialect
 from detproxy.dialects.documents import Json, number, section
 from detproxy.dialects.openai import CHAT
@@ -16,10 +19,10 @@ from detproxy.engines.base import (
     listed_models,
     owned_by,
 )
-from detproxy.engines.openai import OPENAI_ROUTES
+from detproxy.engines.openai import V1_ROUTES
 from detproxy.reasons import Bypass
 
-_ROUTES: Routes = {**OPENAI_ROUTES, "/chat/completions": (CHAT,)}
+_ROUTES: Routes = {**V1_ROUTES, "/chat/completions": (CHAT,), "/responses": (RESPONSES,), "/completion": (COMPLETION,), "/completions": (COMPLETION,)}
 
 _STOCK: Json = {
     "temperature": 0.8,
@@ -44,6 +47,7 @@ class LlamaCpp(Engine):
     routes = _ROUTES
     probes = ("/props", "/v1/models")
     state_headers = ("x-conversation-id",)
+    tried = True
     solo_flags = "--parallel 1 --no-cache-prompt --cache-ram 0"
     weight_updates = ("/lora-adapters",)
 
@@ -66,10 +70,16 @@ class LlamaCpp(Engine):
         return Description(identity, {str(model["id"]): identity}, build, defaults=defaults)
 
     def decoding(self, dialect: Dialect, body: Json, defaults: Json) -> Decoding:
+        if dialect is MESSAGES:  # which drops the other sampler fields
+            read = {name: body.get(name) for name in ("temperature", "top_k")}
+            body = read | section(body, "extra_params")
         given = {name: body[name] for name in _STOCK if body.get(name) is not None}
         if _leaves_one_candidate(_STOCK | defaults | given):
             return Decoding.GREEDY
         return drawn(body.get("seed"), random=(-1, 0xFFFFFFFF))
+
+    def greedy_rule(self, dialect: Dialect) -> str:
+        return "`temperature` 0 or less, or `top_k: 1`, with no XTC or dynamic temperature"
 
     def obstacle(self, dialect: Dialect, body: Json) -> Bypass | None:
         if (number(body.get("t_max_predict_ms")) or 0) > 0:

@@ -1,5 +1,8 @@
 """Any server that speaks OpenAI's API."""
 
+from detproxy.dialects.anthropic import MESSAGES
+from detproxy.dialects.embeddings import EMBEDDINGS
+from detproxy.dialects.responses import RESPONSES
 from detproxy.dialects.base import Dialect
 from detproxy.dialects.documents import Json
 from detproxy.dialects.openai import CHAT, COMPLETIONS
@@ -13,15 +16,24 @@ from detproxy.engines.base import (
     listed_models,
 )
 
-OPENAI_ROUTES: Routes = {"/v1/chat/completions": (CHAT,), "/v1/completions": (COMPLETIONS,)}
+V1_ROUTES: Routes = {
+    "/v1/chat/completions": (CHAT,),
+    "/v1/completions": (COMPLETIONS,),
+    "/v1/responses": (RESPONSES,),
+    "/v1/messages": (MESSAGES,),
+    "/v1/embeddings": (EMBEDDINGS,),
+}
 
 
 class OpenAICompatible(Engine):
     name = "openai"
-    routes = OPENAI_ROUTES
+    routes = V1_ROUTES
     probes = ("/v1/models",)
-    health = None
+    health: str | None = None
     solo_flags = "set the batch size to 1, and turn off prefix caching and speculative decoding"
+
+    def recognises(self, pages: Pages) -> bool:
+        return True
 
     def describe(self, pages: Pages) -> Description:
         models = {str(m["id"]): str(m.get("root") or m["id"]) for m in listed_models(pages)}

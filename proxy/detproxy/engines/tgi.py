@@ -31,7 +31,8 @@ class Tgi(Engine):
     )
 
     def recognises(self, pages: Pages) -> bool:
-        return {"model_id", "max_total_tokens"} <= pages.get("/info", {}).keys()
+        info = pages.get("/info", {})
+        return {"model_id", "max_total_tokens"} <= info.keys() and "eager_prefill" not in info
 
     def describe(self, pages: Pages) -> Description:
         info = pages["/info"]
@@ -41,9 +42,14 @@ class Tgi(Engine):
         return Description(identity, {name: identity}, build, names_weights=bool(sha))
 
     def decoding(self, dialect: Dialect, body: Json, defaults: Json) -> Decoding:
-        if self._asks_for_greedy(dialect, body) and not self._warps(dialect, body):
+        if self.asks_for_greedy(dialect, body) and not self._warps(dialect, body):
             return Decoding.GREEDY
         return drawn(dialect.options(body).get("seed"))
+
+    def greedy_rule(self, dialect: Dialect) -> str:
+        if not dialect.parameters:
+            return "`temperature: 0` and no `top_p`"
+        return "`parameters` without `do_sample`, `top_k`, `top_p`, `typical_p` or a `temperature` but 1"
 
     def obstacle(self, dialect: Dialect, body: Json) -> Bypass | None:
         if _REMOTE_IMAGE.search(serialise(body.get(dialect.prompt))):
@@ -60,7 +66,7 @@ class Tgi(Engine):
     def truncation(self, dialect: Dialect) -> str | None:
         return "truncate" if dialect.parameters else None
 
-    def _asks_for_greedy(self, dialect: Dialect, body: Json) -> bool:
+    def asks_for_greedy(self, dialect: Dialect, body: Json) -> bool:
         if not dialect.parameters:
             return is_zero(body.get("temperature"))
         # Without `parameters`, `do_sample` defaults to true. Inside them, to false.

@@ -1,5 +1,6 @@
-"""vLLM."""
+"""vLLM, on a GPU or on AWS Neuron."""
 
+from detproxy.dialects.anthropic import MESSAGES
 from detproxy.dialects.base import Dialect
 from detproxy.dialects.documents import Json
 from detproxy.dialects.openai import CHAT, COMPLETIONS, OpenAI
@@ -14,17 +15,16 @@ from detproxy.engines.base import (
     listed_models,
     owned_by,
 )
-from detproxy.engines.openai import OPENAI_ROUTES
+from detproxy.engines.openai import V1_ROUTES
 
-_ROUTES: Routes = {**OPENAI_ROUTES, "/invocations": (CHAT, COMPLETIONS)}
+_ROUTES: Routes = {**V1_ROUTES, "/invocations": (CHAT, COMPLETIONS)}
 
 
 class Vllm(Engine):
     name = "vllm"
     routes = _ROUTES
-    probes = ("/v1/models", "/version")
-    key_headers = ("x-amzn-sagemaker-adapter-identifier",)
-    state_headers = ("x-amzn-sagemaker-session-id",)
+    probes = ("/v1/models",)
+    build_probes = ("/version",)
     state_fields = ("kv_transfer_params", "requestType")
     solo_flags = "--max-num-seqs 1 --no-enable-prefix-caching"
     invariant_flags = "VLLM_BATCH_INVARIANT=1"
@@ -51,7 +51,7 @@ class Vllm(Engine):
         # Only exactly zero: a temperature of 1e-6 is raised to 0.01 before the greedy test.
         if is_zero(body.get("temperature")):
             return Decoding.GREEDY
-        return drawn(body.get("seed"), random=(-1,))
+        return drawn(None if dialect is MESSAGES else body.get("seed"), random=(-1,))
 
     def with_top_logprobs(self, dialect: Dialect, body: Json) -> Json:
         scored = dialect.with_top_logprobs(body)

@@ -6,11 +6,12 @@ from detproxy.answers.directives import Directive, parse_directives
 from detproxy.answers.key import KeyParts, canonical_body, digest, request_digest
 from detproxy.answers.scope import Scope, select
 from detproxy.config import Settings
+from detproxy.dialects.answer import Headers
 from detproxy.dialects.base import Dialect
 from detproxy.dialects.documents import Json, parse_request
 from detproxy.dialects.openai import CHAT
 from detproxy.engines import ENGINES
-from detproxy.engines.base import Decoding
+from detproxy.engines.base import SAGEMAKER_SESSION, SAGEMAKER_TARGETS, Decoding, Engine
 from detproxy.engines.classify import classify
 from detproxy.pinning.index import Index
 from detproxy.pinning.plan import Plan, Relay
@@ -24,7 +25,6 @@ DETERMINISM = "x-determinism"
 SALT = "x-determinism-salt"
 _ENCODING = "content-encoding"
 
-_ANY_ENGINES_ROUTES = frozenset(path for engine in ENGINES.values() for path in engine.routes)
 
 
 class Planner:
@@ -38,6 +38,7 @@ class Planner:
         router.on_change(self._forget)
         # Every header that a plan depends on. `_plan` is shown no other.
         self._counted = frozenset((DETERMINISM, SALT, _ENCODING, *self._scope.headers)).union(
+            (*SAGEMAKER_TARGETS, SAGEMAKER_SESSION),
             *(engine.key_headers + engine.state_headers for engine in ENGINES.values())
         )
 
@@ -66,7 +67,7 @@ class Planner:
         """The best guess at the dialect in which a caller expects an error."""
         engines = [backend.engine for backend in self.router.backends if backend.engine]
         for engine in (*engines, *ENGINES.values()):
-            if candidates := engine.routes.get(call.path):
+            if candidates := engine.dialects(call.path):
                 body = parse_request(call.body) if len(candidates) > 1 else None
                 return engine.dialect(call.path, body or {}) or candidates[0]
         return CHAT
@@ -127,9 +128,10 @@ class Planner:
             return decoding
         if decoding is Decoding.SAMPLED and Directive.PIN not in directives:
             return Bypass.SAMPLED
-        canonical = canonical_body(engine, dialect, body, decoding)
-        if headers := select(call.headers, engine.key_headers):
-            headers += ((":path", call.path),)  # an engine may read them on one route alone
+        canonical = canonical_body(dialect, body, decoding)
+        if not dialect.generates and Directive.PIN not in directives:
+            return Bypass.EMBEDDINGS
+        headers = _output_headers(engine, call)
         parts = KeyParts(
             identity,
             self._scope.of(call.headers),
@@ -144,7 +146,8 @@ class Planner:
             elif directives.isdisjoint({Directive.PIN, Directive.STRICT}):
                 unpinned = Unpinned.BATCHED_PREFILL
         # A forced pin would differ on every run, and `only-pinned` promises no generation.
-        audited = decoding is not Decoding.SAMPLED and Directive.ONLY_PINNED not in directives
+        forced = decoding is Decoding.SAMPLED or not dialect.generates
+        audited = not forced and Directive.ONLY_PINNED not in directives
         return Plan(
             dispatcher,
             parts.key(),
@@ -161,4 +164,12 @@ class Planner:
 
 
 def _is_generation(backend: Backend, path: str) -> bool:
-    return path in (backend.engine.routes if backend.engine else _ANY_ENGINES_ROUTES)
+    engines = [backend.engine] if backend.engine else ENGINES.values()
+    return any(engine.dialects(path) for engine in engines)
+
+
+def _output_headers(engine: Engine, call: Call) -> Headers:
+    targets = select(call.headers, SAGEMAKER_TARGETS)
+    # Those are read on one route alone, and a path that is not in the table names a model.
+    place = ((":path", call.path),) if targets or call.path not in engine.routes else ()
+    return select(call.headers, engine.key_headers) + targets + place

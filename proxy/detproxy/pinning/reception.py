@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from detproxy.dialects.answer import Reply
+from detproxy.dialects.framing import ServerSentEvents
 from detproxy.dialects.holdback import Holdback
 from detproxy.pinning.flight import Flight
 from detproxy.pinning.lease import Claim
@@ -26,7 +27,8 @@ async def receive(
 ) -> Received:
     head = Reply(response.status, response.headers)
     encoded = head.header("content-encoding").lower() not in ("", "identity")
-    is_document = head.header("content-type").partition(";")[0].strip() == "application/json"
+    is_json = head.header("content-type").partition(";")[0].strip() == "application/json"
+    is_document = is_json and isinstance(plan.dialect.framing, ServerSentEvents)
     streamed = plan.form.stream and head.status == 200 and not (encoded or is_document)
     head = replace(head, streamed=streamed)
     holdback = Holdback(plan.dialect) if streamed else None

@@ -68,7 +68,7 @@ class Backend:
         if (engine, description) != (self.engine, self.description):
             before, self.engine, self.description = self.description, engine, description
             self.on_change()
-            if description and (not before or before.identity != description.identity):
+            if description and (not before or _differ(before, description)):
                 self._announce(description, before)
 
     def _announce(self, now: Description, before: Description | None) -> None:
@@ -76,7 +76,7 @@ class Backend:
             "backend": self.name,
             "engine": self.engine and self.engine.name,
             "build": now.build,
-            "identity": self.revision or now.identity,
+            "identity": self.revision or now.identity or dict(now.models),
         }
         if before is None:
             logs.info("model identified", **facts)
@@ -87,4 +87,10 @@ class Backend:
         if self.revision:
             logs.warning("the model changed, and revision did not", **facts, probed=now.identity)
         else:
-            logs.info("the model changed", **facts, before=before.identity)
+            logs.info("the model changed", **facts, before=before.identity or None)
+
+
+def _differ(before: Description, now: Description) -> bool:
+    """A model that comes or goes is no change of identity."""
+    replaced = any(now.models.get(name, was) != was for name, was in before.models.items())
+    return replaced or before.identity != now.identity

@@ -4,6 +4,7 @@ import asyncio
 import errno
 import os
 from io import BytesIO
+from ssl import SSLContext
 
 import aiohttp
 from yarl import URL
@@ -19,9 +20,9 @@ _OUT_OF_SOCKETS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.EADDRNOTAVAI
 _FAILURES = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
 
 
-def http_session(timeouts: Timeouts) -> aiohttp.ClientSession:
+def http_session(timeouts: Timeouts, tls: SSLContext | None) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_CONNECTION),
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_CONNECTION, ssl=tls or True),
         timeout=aiohttp.ClientTimeout(connect=timeouts.connect),
         cookie_jar=aiohttp.DummyCookieJar(),
         auto_decompress=False,
@@ -92,7 +93,7 @@ def _translated(error: Exception) -> TransportError:
             return TransportError("the connection timed out", sent=False, silent=True)
         case aiohttp.ClientConnectorCertificateError():
             why = getattr(error.certificate_error, "verify_message", "")
-            return TransportError(f"its certificate is not trusted: {why}", sent=False)
+            return TransportError(f"its certificate is not trusted ({why}): see ca_file", sent=False)
         case aiohttp.ClientSSLError():
             return TransportError("the TLS handshake failed", sent=False)
         case aiohttp.ClientConnectorDNSError():

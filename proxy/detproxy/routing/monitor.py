@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from dataclasses import replace
 from time import monotonic
 
 from detproxy import logs
@@ -94,19 +95,25 @@ class Monitor:
         found = await self._surveyor.survey(replica.transport, replica.engine)
         self._note(replica, found, sent)
         replica.account()
+        if found.warning and not replica.warning:
+            replica.warning = found.warning
+            logs.warning(found.warning, **replica.place._asdict())
         vouched = found.up and found.engine and self._backend.revision
         self._set_health(replica, up=found.up, problem="" if vouched else found.problem)
 
     async def _identify(self, replica: Replica) -> Finding:
         sent = monotonic()
         found = await self._surveyor.identify(replica.transport, replica.engine, _CONFIRM_TIMEOUT)
+        if found.description and replica.description:  # it did not ask for the build
+            build = replica.description.build
+            found = replace(found, description=replace(found.description, build=build))
         if self._note(replica, found, sent):
             self._elect()
         return found
 
     def _note(self, replica: Replica, found: Finding, sent: float) -> bool:
         """Returns whether the replica turned out to serve something else."""
-        if not found.engine or sent < replica.described:
+        if not (found.engine and (found.up or found.description)) or sent < replica.described:
             return False
         before = replica.engine, replica.description
         if found.description or found.engine is not replica.engine:

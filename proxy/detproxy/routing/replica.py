@@ -27,6 +27,7 @@ class Replica:
 
         self.up = False
         self.problem = "not probed yet"
+        self.warning = ""
         # Both are kept while it is down: its pins are still served.
         self.engine: Engine | None = None
         self.description: Description | None = None

@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 
 from detproxy.dialects.answer import Reply
 from detproxy.dialects.documents import Json, parse_answer
-from detproxy.engines import ENGINES
+from detproxy.engines import DETECTED
 from detproxy.engines.base import Description, Engine
 from detproxy.routing.transport import Call, Transport, TransportError, bearer
 
 _TIMEOUT = 3
 _PAGE_LIMIT = 2**22
 _NOT_READY = (502, 503, 504)
-_TELLING_PAGES = tuple(dict.fromkeys(path for e in ENGINES.values() for path in e.probes))
+_TELLING_PAGES = tuple(dict.fromkeys(p for e in DETECTED for p in e.probes + e.build_probes))
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class Finding:
     engine: Engine | None = None
     description: Description | None = None
     problem: str = ""  # why it is not up, or not described
+    warning: str = ""  # that it is not the engine that it was named as
 
 
 class Surveyor:
@@ -32,7 +33,8 @@ class Surveyor:
 
     async def survey(self, transport: Transport, known: Engine | None = None) -> Finding:
         """`known` is the engine found there last time, which saves asking for other pages."""
-        found = await self.identify(transport, known, _TIMEOUT)
+        paths = known.probes + known.build_probes if known else _TELLING_PAGES
+        found = await self._identify(transport, known, paths, _TIMEOUT)
         if not (found.up and found.engine and (path := found.engine.health)):
             return found
         try:
@@ -42,22 +44,28 @@ class Surveyor:
         return found if status < 500 else replace(found, up=False, problem=f"{path} gives {status}")
 
     async def identify(self, transport: Transport, known: Engine | None, timeout: float) -> Finding:
-        engine = self._named or known
+        """With no more pages than the identity needs."""
+        paths = known.probes if known else _TELLING_PAGES
+        return await self._identify(transport, known, paths, timeout)
+
+    async def _identify(
+        self, transport: Transport, known: Engine | None, paths: Iterable[str], timeout: float
+    ) -> Finding:
         try:
-            replies = await self._fetch(
-                transport, engine.probes if engine else _TELLING_PAGES, timeout
-            )
+            replies = await self._fetch(transport, paths, timeout)
         except TransportError as error:
             return Finding(up=False, problem=str(error))
         pages = _pages(replies)
-        if not self._named:
-            engine = next((e for e in ENGINES.values() if e.recognises(pages)), None)
-            if known and engine is not known:
-                return await self.identify(transport, None, timeout)
+        detected = next((engine for engine in DETECTED if engine.recognises(pages)), None)
+        engine, warning = self._named or detected, ""
+        if known and engine is not known:
+            return await self.identify(transport, None, timeout)
+        if engine and detected and not engine.recognises(pages):
+            warning = f"engine is set to {engine.name}, but it answers as {detected.name}"
         if description := _describe(engine, pages):
-            return Finding(True, engine, description)
+            return Finding(True, engine, description, warning=warning)
         up = not any(reply.status in _NOT_READY for reply in replies.values())
-        return Finding(up, engine, problem=_undescribed(engine, replies))
+        return Finding(up, engine, None, warning or _undescribed(engine, replies), warning)
 
     async def _fetch(
         self, transport: Transport, paths: Iterable[str], timeout: float

@@ -39,7 +39,8 @@ class Delivery:
         self._seat = seat
         self._plan = seat.plan
         self._memory = memory
-        patient = not seat.plan.form.stream or seat.plan.directives & _NO_KEEP_ALIVE
+        streams = seat.plan.form.stream and seat.plan.dialect.framing.keep_alive
+        patient = not streams or seat.plan.directives & _NO_KEEP_ALIVE
         self._keep_alive = None if patient else keep_alive
         self._begun = False  # whether the caller has bytes of this generation
 

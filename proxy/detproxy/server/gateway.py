@@ -14,7 +14,7 @@ from detproxy.pinning.plan import Relay
 from detproxy.pinning.planner import Planner
 from detproxy.reasons import Bypass, Outcome, Refusal, Refused
 from detproxy.routing.transport import Call
-from detproxy.server import models
+from detproxy.server import container, models
 from detproxy.server.caller import Caller, Callers
 from detproxy.server.delivery import Delivery, replay
 from detproxy.server.relay import relay
@@ -72,6 +72,8 @@ class Gateway:
         """Returns False if the caller joined a flight whose ending was not for it."""
         if self._planner.awaits_engine:
             await self._planner.identify(call)
+        if call.target in container.ROUTES:
+            call = container.as_engine_call(call, self._planner.router)
         plan = self._planner.plan(call)
         if isinstance(plan, Relay):
             await self._relay(caller, call, plan)

@@ -13,7 +13,7 @@ from detproxy.routing.transport import Call, TransportError
 from detproxy.server.caller import Caller, reply_headers
 
 _NO_MODEL = ("tokenize", "/count_tokens", "/apply-template", "/api/show", "/ping")
-_STREAMS = ("text/event-stream", "application/x-ndjson")
+_STREAMS = ("text/event-stream", "application/x-ndjson", "application/jsonlines")
 
 
 async def relay(caller: Caller, call: Call, plan: Relay, metrics: Metrics) -> None:

@@ -6,7 +6,7 @@ from detproxy.dialects.answer import Answer, Choice
 
 __all__ = ["Doubt", "doubt", "has_corrupt_logprobs"]
 
-_CUT_SHORT = ("length", "limit", "max_tokens", "incomplete")
+_CUT_SHORT = ("length", "limit", "max_tokens", "max_output_tokens")
 
 
 def has_corrupt_logprobs(answer: Answer, prompt: str) -> bool:

@@ -1,0 +1,68 @@
+"""LMI's routes. How they frame an answer is a setting of the server, so no form is derived."""
+
+from typing import Any
+
+from detproxy.dialects.answer import Answer, Choice
+from detproxy.dialects.documents import Json, section
+from detproxy.dialects.framing import SSE, JsonLines
+from detproxy.dialects.logprobs import listed_tokens
+from detproxy.dialects.openai import Chat, Completions, OpenAI
+from detproxy.dialects.tgi import Generate
+
+
+class LinesOrEvents(JsonLines):
+    """JSON lines, or with TGI compatibility on, the same lines as server-sent events."""
+
+    content_type = "application/jsonlines"
+    keep_alive = b""  # none would suit both
+
+    def payload(self, frame: bytes) -> bytes:
+        return SSE.payload(frame) if frame.startswith((b"data:", b":")) else frame.strip()
+
+    def mark(self, ending: bytes, note: str) -> bytes:
+        events = ending.lstrip().startswith(b"data:")
+        return SSE.mark(ending, note) if events else super().mark(ending, note)
+
+
+class Inputs(Generate):
+    framing = LinesOrEvents()
+    samples_by_default = False
+
+    def converts(self, body: Json) -> bool:
+        return False
+
+    def with_top_logprobs(self, body: Json) -> Json:
+        return body
+
+    def read(self, document: Any) -> Answer:
+        results = document if isinstance(document, list) else [document]
+        details = [section(result, "details") for result in results]
+        choices = [
+            Choice(d.get("finish_reason"), str(r["generated_text"] or ""), tokens=listed_tokens(d.get("tokens")))
+            for r, d in zip(results, details, strict=True)
+        ]
+        return Answer(choices, sum(int(d.get("generated_tokens") or 0) for d in details))
+
+
+class LmiOpenAI(OpenAI):
+    framing = Inputs.framing
+    done_optional = True
+
+    def converts(self, body: Json) -> bool:
+        return False
+
+    def with_extras(self, body: Json) -> Json:
+        return body
+
+
+class LmiChat(LmiOpenAI, Chat):
+    pass
+
+
+class LmiCompletions(LmiOpenAI, Completions):
+    pass
+
+
+LMI_INPUTS = Inputs("lmi-inputs", stream=None)
+LMI_CHAT = LmiChat()
+LMI_COMPLETIONS = LmiCompletions()
