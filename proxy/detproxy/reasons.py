@@ -47,7 +47,10 @@ class Bypass(Reason):
     REMOTE_MEDIA = "remote_media", "The request names media by a URL, whose content can change."
     STATEFUL = "stateful", "The request reads or writes state in the engine."
     TIME_LIMIT = "time_limit", "The length of the answer depends on the clock."
-    EMBEDDINGS = "embeddings", "Embeddings are pinned only if marked `pin`: one ingestion could evict every answer."
+    EMBEDDINGS = (
+        "embeddings",
+        "Embeddings are pinned only if marked `pin`: one ingestion could evict every answer.",
+    )
     PROMPT_LIST = "prompt_list", "The request has several prompts."
 
 

@@ -37,7 +37,7 @@ requests = pytest.mark.parametrize(
 def digest_of(engine, path, text):
     engine, body = ENGINES[engine], parse_request(text.encode())
     dialect = engine.dialect(path, body)
-    canonical = canonical_body(engine, dialect, body, Decoding.GREEDY)
+    canonical = canonical_body(dialect, body, Decoding.GREEDY)
     return request_digest(dialect, body, canonical, "", ())
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from detproxy.dialects.base import Dialect
 from detproxy.dialects.documents import Json, without
-from detproxy.engines.base import Decoding, Engine
+from detproxy.engines.base import Decoding
 
 KEY_FORMAT = 1
 

@@ -34,7 +34,7 @@ Try next, with the address of your own engine:
 
 
 @click.command()
-@setting_flags("upstream", "engine", "api-key-file")
+@setting_flags("upstream", "engine", "api-key-file", "ca-file")
 def demo(**flags: Any) -> None:
     """Compare an engine's answers with and without the proxy.
 

@@ -42,7 +42,9 @@ async def _drain(settings: Settings, settle: str) -> int:
             "POST", url, params={"settle": settle}, headers=headers, timeout=timeout
         ) as response:
             if response.status != 200:
-                raise SettingsError(f"{url} says {(await response.text()).strip()[:200]!r}")
+                raise SettingsError(
+                    f"{url} gives {response.status}: {(await response.text()).strip()[:200]!r}"
+                )
             return int((await response.json())["cut"])
     except (aiohttp.ClientError, OSError):
         raise SettingsError(f"admin: no proxy answers at {url}") from None

@@ -53,16 +53,23 @@ class Request:
     multiple=True,
     help="Also ask with only the last N tokens of each prompt. [8, in golden runs]",
 )
-@setting_flags("engine", "api-key-file")
+@setting_flags("engine", "api-key-file", "ca-file")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-def probe(url: str, as_json: bool, engine: str, api_key_file: str, **options: Any) -> None:
+def probe(
+    url: str, as_json: bool, engine: str, api_key_file: str, ca_file: str, **options: Any
+) -> None:
     """Find out whether the engine at URL is deterministic. It needs no running proxy.
 
     Exits with 0 if it is, 1 if answers diverged, shifted or were garbage, 2 if it cannot be asked.
     """
     request = Request(**options)
     other = [request.against] if request.against and "://" in request.against else []
-    flags = {"upstream": [url, *other], "engine": engine, "api_key_file": api_key_file}
+    flags = {
+        "upstream": [url, *other],
+        "engine": engine,
+        "api_key_file": api_key_file,
+        "ca_file": ca_file,
+    }
     golden = read_golden(Path(request.against)) if request.against and not other else None
     if golden and (request.prompts or request.max_tokens or request.truncate):
         raise click.UsageError("a golden run brings its own prompts, --max-tokens and --truncate")

@@ -21,7 +21,9 @@ class Messages(Dialect):
     family = "anthropic-messages"
     prompt = "messages"
     framing = NAMED_SSE
-    ending = re.compile(rb'"type"\s*:\s*"(?:message_delta|message_stop|error)"|\bevent: ?error\r?\n')
+    ending = re.compile(
+        rb'"type"\s*:\s*"(?:message_delta|message_stop|error)"|\bevent: ?error\r?\n'
+    )
     good_finishes = frozenset({"end_turn", "max_tokens", "stop_sequence", "tool_use"})
     ignored = frozenset({"stream", "metadata"})
 
@@ -50,7 +52,9 @@ class Messages(Dialect):
             finish=document.get("stop_reason"),
             text="".join(block.get("text") or "" for block in blocks),
             reasoning="".join(block.get("thinking") or "" for block in blocks),
-            tool_calls=[(str(b["name"]), serialise(b["input"]).decode()) for b in blocks if "input" in b],
+            tool_calls=[
+                (str(b["name"]), serialise(b["input"]).decode()) for b in blocks if "input" in b
+            ],
         )
         return Answer([choice], int(section(document, "usage").get("output_tokens") or 0))
 
@@ -67,11 +71,17 @@ class Messages(Dialect):
     def scatter(self, document: Any, reply: Reply) -> list[Json]:
         usage = section(document, "usage")
         stop = {name: document.get(name) for name in ("stop_reason", "stop_sequence")}
-        begun = document | dict.fromkeys(stop) | {"content": [], "usage": usage | {"output_tokens": 0}}
+        begun = (
+            document | dict.fromkeys(stop) | {"content": [], "usage": usage | {"output_tokens": 0}}
+        )
         events = [{"type": "message_start", "message": begun}]
         for index, block in enumerate(document["content"]):
             events += [event | {"index": index} for event in _block_events(block)]
-        return [*events, {"type": "message_delta", "delta": stop, "usage": usage}, {"type": "message_stop"}]
+        return [
+            *events,
+            {"type": "message_delta", "delta": stop, "usage": usage},
+            {"type": "message_stop"},
+        ]
 
     def error(self, status: int, kind: str, message: str) -> Json:
         error = {"type": _ERRORS.get(status, "api_error"), "message": message, "reason": kind}
@@ -89,11 +99,15 @@ def _block(events: list[Json]) -> Json:
 
 
 def _block_events(block: Json) -> Iterator[Json]:
-    deltas = [{"type": kind, name: block[name]} for name, kind in _DELTAS.items() if block.get(name)]
+    deltas = [
+        {"type": kind, name: block[name]} for name, kind in _DELTAS.items() if block.get(name)
+    ]
     empty: Json = {name: "" for name in _DELTAS if block.get(name)}
     if "input" in block:
         empty["input"] = {}
-        deltas.append({"type": "input_json_delta", "partial_json": serialise(block["input"]).decode()})
+        deltas.append(
+            {"type": "input_json_delta", "partial_json": serialise(block["input"]).decode()}
+        )
     yield {"type": "content_block_start", "content_block": block | empty}
     yield from ({"type": "content_block_delta", "delta": delta} for delta in deltas)
     yield {"type": "content_block_stop"}

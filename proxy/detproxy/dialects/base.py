@@ -133,4 +133,12 @@ def names_remote_media(messages: object) -> bool:
 
 
 _MEDIA_FIELDS = {"url", "image_url", "audio_url", "video_url", "file_url", "file_id"}
-_MODEL_FIELDS = ("model", "lora", "lora_path", "adapter_id", "adapter_source", "merged_adapters", "api_token")
+_MODEL_FIELDS = (
+    "model",
+    "lora",
+    "lora_path",
+    "adapter_id",
+    "adapter_source",
+    "merged_adapters",
+    "api_token",
+)

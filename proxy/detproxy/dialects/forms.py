@@ -109,7 +109,9 @@ def _plain_frame(dialect: Dialect, frame: bytes) -> bytes:
 
 
 def _unless_error(value: Json) -> Json:
-    if isinstance(value, dict) and (value.get("error") or "error" in (value.get("object"), value.get("type"))):
+    if isinstance(value, dict) and (
+        value.get("error") or "error" in (value.get("object"), value.get("type"))
+    ):
         raise Broken(Unpinned.ERROR_EVENT, value)
     return value
 

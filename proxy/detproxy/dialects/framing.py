@@ -79,7 +79,9 @@ class JsonLines(Framing):
         field = b'"detproxy":%b}' % serialise(note)
         if not line:  # it ended without a last line
             return b"{%b\n" % field
-        return b"%b,%b%b" % (line[:-1], field, ending[len(line) :]) if line.endswith(b"}") else ending
+        return (
+            b"%b,%b%b" % (line[:-1], field, ending[len(line) :]) if line.endswith(b"}") else ending
+        )
 
 
 SSE = ServerSentEvents()

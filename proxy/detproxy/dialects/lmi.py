@@ -38,7 +38,11 @@ class Inputs(Generate):
         results = document if isinstance(document, list) else [document]
         details = [section(result, "details") for result in results]
         choices = [
-            Choice(d.get("finish_reason"), str(r["generated_text"] or ""), tokens=listed_tokens(d.get("tokens")))
+            Choice(
+                d.get("finish_reason"),
+                str(r["generated_text"] or ""),
+                tokens=listed_tokens(d.get("tokens")),
+            )
             for r, d in zip(results, details, strict=True)
         ]
         return Answer(choices, sum(int(d.get("generated_tokens") or 0) for d in details))

@@ -18,7 +18,9 @@ def listed_tokens(entries: Iterable[Json] | None, tops: Iterable[list[Json]] = (
             logprob=logprob(entry["logprob"]) if "logprob" in entry else None,
             top=_known(
                 (_spelling(other), other.get("logprob"))
-                for other in entry.get("top_logprobs") or entry.get("alternative_tokens") or next(apart, ())
+                for other in entry.get("top_logprobs")
+                or entry.get("alternative_tokens")
+                or next(apart, ())
             ),
             special=bool(entry.get("special")),
         )

@@ -37,7 +37,11 @@ class Native(Dialect):
         return {"model": model, self.prompt: asked, "options": options, "stream": False}
 
     def with_top_logprobs(self, body: Json) -> Json:
-        return body if body.get("logprobs") else body | {"logprobs": True, "top_logprobs": TOP_LOGPROBS}
+        return (
+            body
+            if body.get("logprobs")
+            else body | {"logprobs": True, "top_logprobs": TOP_LOGPROBS}
+        )
 
     def read(self, document: Any) -> Answer:
         said = document.get("message", document)
@@ -46,7 +50,9 @@ class Native(Dialect):
             finish=document.get("done_reason") if document.get("done") else None,
             text=str(said.get("content") or said.get("response") or ""),
             reasoning=str(said.get("thinking") or ""),
-            tool_calls=[(str(f["name"]), serialise(f.get("arguments")).decode()) for f in functions],
+            tool_calls=[
+                (str(f["name"]), serialise(f.get("arguments")).decode()) for f in functions
+            ],
             tokens=listed_tokens(document.get("logprobs")),
         )
         return Answer([choice], int(document.get("eval_count") or 0))
@@ -58,7 +64,9 @@ class Native(Dialect):
         return whole
 
     def scatter(self, document: Any, reply: Reply) -> list[Json]:
-        first = {name: document[name] for name in ("model", "created_at", *_SAID) if name in document}
+        first = {
+            name: document[name] for name in ("model", "created_at", *_SAID) if name in document
+        }
         nothing: Json = {"response": ""}
         if "message" in document:
             nothing = {"message": {"role": document["message"].get("role"), "content": ""}}

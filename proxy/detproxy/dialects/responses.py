@@ -52,10 +52,18 @@ class Responses(Dialect):
 
         choice = Choice(
             finish=section(document, "incomplete_details").get("reason") or document.get("status"),
-            text="".join(part.get("text") or part.get("refusal") or "" for part in parts("message")),
+            text="".join(
+                part.get("text") or part.get("refusal") or "" for part in parts("message")
+            ),
             reasoning="".join(part.get("text") or "" for part in parts("reasoning")),
-            tool_calls=[(str(i["name"]), str(i.get("arguments") or i.get("input") or "")) for i in items if "name" in i],
-            tokens=[token for part in parts("message") for token in listed_tokens(part.get("logprobs"))],
+            tool_calls=[
+                (str(i["name"]), str(i.get("arguments") or i.get("input") or ""))
+                for i in items
+                if "name" in i
+            ],
+            tokens=[
+                token for part in parts("message") for token in listed_tokens(part.get("logprobs"))
+            ],
         )
         return Answer([choice], int(section(document, "usage").get("output_tokens") or 0))
 
@@ -66,7 +74,9 @@ class Responses(Dialect):
 
     def scatter(self, document: Any, reply: Reply) -> list[Json]:
         begun = document | {"status": "in_progress", "output": [], "usage": None}
-        steps: list[tuple[str, Json]] = [(kind, {"response": begun}) for kind in ("created", "in_progress")]
+        steps: list[tuple[str, Json]] = [
+            (kind, {"response": begun}) for kind in ("created", "in_progress")
+        ]
         for index, item in enumerate(document["output"]):
             steps += [(kind, {"output_index": index} | rest) for kind, rest in _item_steps(item)]
         steps.append((document["status"], {"response": document}))
@@ -76,7 +86,9 @@ class Responses(Dialect):
         ]
 
     def error(self, status: int, kind: str, message: str) -> Json:
-        return {"type": "error", "code": kind, "message": message} | super().error(status, kind, message)
+        return {"type": "error", "code": kind, "message": message} | super().error(
+            status, kind, message
+        )
 
 
 def _item_steps(item: Json) -> Iterator[tuple[str, Json]]:
@@ -93,7 +105,10 @@ def _item_steps(item: Json) -> Iterator[tuple[str, Json]]:
         yield "content_part.done", place | {"part": part}
     if "arguments" in item:
         yield "function_call_arguments.delta", owner | {"delta": item["arguments"]}
-        yield "function_call_arguments.done", owner | {name: item.get(name) for name in ("name", "arguments")}
+        yield (
+            "function_call_arguments.done",
+            owner | {name: item.get(name) for name in ("name", "arguments")},
+        )
     yield "output_item.done", {"item": item}
 
 

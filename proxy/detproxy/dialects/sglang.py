@@ -7,7 +7,7 @@ from typing import Any
 from detproxy.dialects.answer import Answer, Choice, Reply, Token
 from detproxy.dialects.base import Dialect
 from detproxy.dialects.deltas import group_by_index, one_or_all
-from detproxy.dialects.documents import Json, number, section, serialise
+from detproxy.dialects.documents import Json, number, section
 from detproxy.dialects.logprobs import logprob
 from detproxy.reasons import Bypass
 

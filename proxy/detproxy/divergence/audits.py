@@ -4,6 +4,7 @@ import asyncio
 import random
 import time
 from collections import deque
+from dataclasses import replace
 
 from detproxy import logs
 from detproxy.answers.compare import Comparison, Result, compare
@@ -55,6 +56,8 @@ class Auditor:
             if error.reason is Refusal.NO_REPLICA:
                 return  # a caller of another instance has it
             found = Comparison(Result.FAILED)
+        if found.split and not plan.greedy:  # a draw can pick a token of any rank
+            found = replace(found, split=replace(found.split, margin=None))
         if replica in dispatcher.backend.replicas:
             self._count(found, replica)
         if found.result not in (Result.SAME, Result.FAILED):

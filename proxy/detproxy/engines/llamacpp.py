@@ -3,11 +3,11 @@
 from pathlib import PurePosixPath
 
 from detproxy.dialects.anthropic import MESSAGES
-from detproxy.dialects.llamacpp import COMPLETION
-from detproxy.dialects.responses import RESPONSES
 from detproxy.dialects.base import Dialect
 from detproxy.dialects.documents import Json, number, section
+from detproxy.dialects.llamacpp import COMPLETION
 from detproxy.dialects.openai import CHAT
+from detproxy.dialects.responses import RESPONSES
 from detproxy.engines.base import (
     Decoding,
     Description,
@@ -22,7 +22,13 @@ from detproxy.engines.base import (
 from detproxy.engines.openai import V1_ROUTES
 from detproxy.reasons import Bypass
 
-_ROUTES: Routes = {**V1_ROUTES, "/chat/completions": (CHAT,), "/responses": (RESPONSES,), "/completion": (COMPLETION,), "/completions": (COMPLETION,)}
+_ROUTES: Routes = {
+    **V1_ROUTES,
+    "/chat/completions": (CHAT,),
+    "/responses": (RESPONSES,),
+    "/completion": (COMPLETION,),
+    "/completions": (COMPLETION,),
+}
 
 _STOCK: Json = {
     "temperature": 0.8,

@@ -24,7 +24,9 @@ class Lorax(Tgi):
     name = "lorax"
     routes = _ROUTES
     key_headers = ("authorization",)  # it stands in for `api_token`, which opens private adapters
-    solo_flags = "--max-concurrent-requests 1, without prefix caching, chunked prefill or speculation"
+    solo_flags = (
+        "--max-concurrent-requests 1, without prefix caching, chunked prefill or speculation"
+    )
 
     def recognises(self, pages: Pages) -> bool:
         return "eager_prefill" in pages.get("/info", {})
@@ -50,4 +52,5 @@ class Lorax(Tgi):
         filters = "no `top_k` or `typical_p`, and no `top_p` below 1"
         if dialect is lorax.LORAX_CHAT:
             return f"`temperature: 0`, {filters}"
-        return f"No `{'do_sample' if dialect.parameters else 'n'}`, no `temperature` but 0 or 1, {filters}"
+        switch = "do_sample" if dialect.parameters else "n"
+        return f"No `{switch}`, no `temperature` but 0 or 1, {filters}"

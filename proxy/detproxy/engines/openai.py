@@ -1,11 +1,11 @@
 """Any server that speaks OpenAI's API."""
 
 from detproxy.dialects.anthropic import MESSAGES
-from detproxy.dialects.embeddings import EMBEDDINGS
-from detproxy.dialects.responses import RESPONSES
 from detproxy.dialects.base import Dialect
 from detproxy.dialects.documents import Json
+from detproxy.dialects.embeddings import EMBEDDINGS
 from detproxy.dialects.openai import CHAT, COMPLETIONS
+from detproxy.dialects.responses import RESPONSES
 from detproxy.engines.base import (
     Decoding,
     Description,

@@ -6,10 +6,23 @@ from detproxy.dialects.documents import Json, number
 from detproxy.dialects.openai import CHAT, COMPLETIONS
 from detproxy.dialects.responses import RESPONSES
 from detproxy.dialects.sglang import SGLANG_GENERATE
-from detproxy.engines.base import Decoding, Description, Engine, Pages, Routes, drawn, listed_models, owned_by
+from detproxy.engines.base import (
+    Decoding,
+    Description,
+    Engine,
+    Pages,
+    Routes,
+    drawn,
+    listed_models,
+    owned_by,
+)
 from detproxy.engines.openai import V1_ROUTES
 
-_ROUTES: Routes = {**V1_ROUTES, "/generate": (SGLANG_GENERATE,), "/invocations": (CHAT, COMPLETIONS)}
+_ROUTES: Routes = {
+    **V1_ROUTES,
+    "/generate": (SGLANG_GENERATE,),
+    "/invocations": (CHAT, COMPLETIONS),
+}
 
 
 class Sglang(Engine):
@@ -52,4 +65,6 @@ def _decoding(dialect: Dialect, options: object) -> Decoding:
     temperature = number(options.get("temperature"))
     if (temperature is not None and 0 <= temperature < 1e-6) or number(options.get("top_k")) == 1:
         return Decoding.GREEDY
-    return Decoding.SAMPLED if dialect in (RESPONSES, MESSAGES) else drawn(options.get(dialect.seed))
+    return (
+        Decoding.SAMPLED if dialect in (RESPONSES, MESSAGES) else drawn(options.get(dialect.seed))
+    )

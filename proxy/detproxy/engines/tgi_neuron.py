@@ -8,7 +8,9 @@ from detproxy.engines.tgi import Tgi
 
 class TgiNeuron(Tgi):
     name = "tgi-neuron"
-    solo_flags = "--max-batch-size 1 --max-concurrent-requests 1, on a model exported for batch size 1"
+    solo_flags = (
+        "--max-batch-size 1 --max-concurrent-requests 1, on a model exported for batch size 1"
+    )
 
     def decoding(self, dialect: Dialect, body: Json, defaults: Json) -> Decoding:
         # A seed does not reach a device that samples by itself.

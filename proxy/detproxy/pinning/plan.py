@@ -35,3 +35,4 @@ class Plan:
     directives: frozenset[Directive]
     unpinned: Unpinned | None  # why a new answer to it must not be pinned
     audited: bool
+    greedy: bool

@@ -26,7 +26,6 @@ SALT = "x-determinism-salt"
 _ENCODING = "content-encoding"
 
 
-
 class Planner:
     def __init__(self, router: Router, settings: Settings) -> None:
         self.router = router
@@ -39,7 +38,7 @@ class Planner:
         # Every header that a plan depends on. `_plan` is shown no other.
         self._counted = frozenset((DETERMINISM, SALT, _ENCODING, *self._scope.headers)).union(
             (*SAGEMAKER_TARGETS, SAGEMAKER_SESSION),
-            *(engine.key_headers + engine.state_headers for engine in ENGINES.values())
+            *(engine.key_headers + engine.state_headers for engine in ENGINES.values()),
         )
 
     def plan(self, call: Call) -> Plan | Relay:
@@ -160,6 +159,7 @@ class Planner:
             directives,
             unpinned,
             audited,
+            greedy=decoding is Decoding.GREEDY,
         )
 
 

@@ -22,7 +22,9 @@ _FAILURES = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
 
 def http_session(timeouts: Timeouts, tls: SSLContext | None) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_CONNECTION, ssl=tls or True),
+        connector=aiohttp.TCPConnector(
+            limit=0, keepalive_timeout=_IDLE_CONNECTION, ssl=tls or True
+        ),
         timeout=aiohttp.ClientTimeout(connect=timeouts.connect),
         cookie_jar=aiohttp.DummyCookieJar(),
         auto_decompress=False,
@@ -93,7 +95,9 @@ def _translated(error: Exception) -> TransportError:
             return TransportError("the connection timed out", sent=False, silent=True)
         case aiohttp.ClientConnectorCertificateError():
             why = getattr(error.certificate_error, "verify_message", "")
-            return TransportError(f"its certificate is not trusted ({why}): see ca_file", sent=False)
+            return TransportError(
+                f"its certificate is not trusted ({why}): see ca_file", sent=False
+            )
         case aiohttp.ClientSSLError():
             return TransportError("the TLS handshake failed", sent=False)
         case aiohttp.ClientConnectorDNSError():

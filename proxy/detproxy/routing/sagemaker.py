@@ -2,11 +2,9 @@
 
 import asyncio
 import os
-from collections.abc import Callable
-from dataclasses import replace
 from contextlib import closing, suppress
+from dataclasses import replace
 
-import aiohttp
 import botocore.session
 from botocore.auth import SigV4Auth
 from botocore.awsrequest import AWSRequest
@@ -16,7 +14,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 from detproxy.config import SettingsError
 from detproxy.dialects.answer import Headers, Reply
 from detproxy.dialects.base import Dialect
-from detproxy.dialects.documents import Json, parse_answer, parse_request, section, serialise
+from detproxy.dialects.documents import Json, parse_answer, parse_request, serialise
 from detproxy.engines.base import Engine
 from detproxy.routing.transport import Call, Response, Transport, TransportError, end_to_end
 
@@ -68,8 +66,12 @@ class SageMakerTransport(Transport):
         dialect = self._engine.dialect(call.path, body)
         invocable = self._engine.dialects("/invocations") or (dialect,)
         native = call.path in _OWN_ROUTES and dialect is not None and dialect.prompt == "inputs"
-        if call.method != "POST" or not (call.path == "/invocations" or native or (dialect and dialect in invocable)):
-            why = "detproxy: a SageMaker endpoint serves only what its container's /invocations does"
+        if call.method != "POST" or not (
+            call.path == "/invocations" or native or (dialect and dialect in invocable)
+        ):
+            why = (
+                "detproxy: a SageMaker endpoint serves only what its container's /invocations does"
+            )
             return _Whole(Reply(404, _JSON, serialise({"error": why})))
         stream = dialect if dialect and dialect.form(body).stream else None
         if native and body:
@@ -137,9 +139,14 @@ class _EventStream(Response):
 
 def _passed_on(headers: Headers, stream: bool) -> Headers:
     """Only those that SageMaker takes. The caller's credentials mean nothing to it."""
-    names = {"content-type": "content-type", "accept": "x-amzn-sagemaker-accept" if stream else "accept"}
+    names = {
+        "content-type": "content-type",
+        "accept": "x-amzn-sagemaker-accept" if stream else "accept",
+    }
     lowered = ((name.lower(), value) for name, value in headers)
-    kept = {names.get(n, n): v for n, v in lowered if n in names or n.startswith("x-amzn-sagemaker-")}
+    kept = {
+        names.get(n, n): v for n, v in lowered if n in names or n.startswith("x-amzn-sagemaker-")
+    }
     return tuple(({"content-type": "application/json"} | kept).items())
 
 
@@ -160,6 +167,13 @@ def _unlisted(reply: Reply) -> Reply:
 def _unwrapped(reply: Reply) -> Reply:
     """The engine's own error, out of the `ModelError` that hides it."""
     with suppress(AttributeError, KeyError, TypeError, ValueError):
-        if reply.status == 424 and 400 <= (error := parse_answer(reply.body))["OriginalStatusCode"] < 600:
-            return Reply(int(error["OriginalStatusCode"]), _JSON, (error.get("OriginalMessage") or "").encode())
+        if (
+            reply.status == 424
+            and 400 <= (error := parse_answer(reply.body))["OriginalStatusCode"] < 600
+        ):
+            return Reply(
+                int(error["OriginalStatusCode"]),
+                _JSON,
+                (error.get("OriginalMessage") or "").encode(),
+            )
     return reply

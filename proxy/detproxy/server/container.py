@@ -5,7 +5,11 @@ from detproxy.routing.router import Router
 from detproxy.routing.transport import Call
 
 ROUTES = ("/ping", "/invocations")
-_BY_KEY = {"messages": "/v1/chat/completions", "prompt": "/v1/completions", "input": "/v1/embeddings"}
+_BY_KEY = {
+    "messages": "/v1/chat/completions",
+    "prompt": "/v1/completions",
+    "input": "/v1/embeddings",
+}
 
 
 def as_engine_call(call: Call, router: Router) -> Call:
