@@ -10,7 +10,7 @@ from aiohttp import web
 
 from tests.support.wire import pages, wire_for
 
-_PROBES = {"/info", "/version", "/props", "/v1/models", "/health"}
+_PROBES = {"/info", "/version", "/props", "/v1/models", "/api/version", "/health"}
 _numbers = itertools.count(1)
 
 
@@ -127,7 +127,7 @@ class ScriptedEngine:
 
     async def _handle(self, request):
         refused = self.api_key and request.headers.get("Authorization") != f"Bearer {self.api_key}"
-        if request.method == "GET" and request.path in _PROBES:
+        if request.method == "GET" and (request.path in _PROBES or request.path in self.pages):
             page = 401 if refused else self.pages.get(request.path, 404)
             return web.Response(status=page) if isinstance(page, int) else web.json_response(page)
         call = EngineCall(request, await request.content.read())

@@ -53,10 +53,11 @@ class Asker:
     ) -> Self:
         key = settings.probe_key()
         found = await Surveyor(ENGINES.get(settings.engine), key).survey(transport)
-        if not (found.up and (engine := found.engine) and (served := found.description)):
-            cause = found.problem.partition(": ")[0]  # the rest is advice for a proxy
-            problem = f"{cause}: {_BAD_KEY}" if cause.endswith((" 401", " 403")) else found.problem
-            raise EngineError(f"{url}: {problem}")
+        if found.refused:
+            raise EngineError(f"{url}: {found.problem.partition(': ')[0]}: {_BAD_KEY}")
+        if not (found.up and (engine := found.engine)) or found.warning:
+            raise EngineError(f"{url}: {found.warning or found.problem}")
+        served = found.description or Description("unknown", {}, "unknown")  # as on SageMaker
         if path and path not in engine.routes:
             raise EngineError(f"{url}: {engine.name} has no {path}, but {', '.join(engine.routes)}")
         model = model or next(iter(served.models), "")

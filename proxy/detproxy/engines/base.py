@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
+from types import MappingProxyType
 
 from detproxy.dialects.base import Dialect
 from detproxy.dialects.documents import Json, number
@@ -51,6 +52,7 @@ class Engine(ABC):
     name: str
     probes: tuple[str, ...]  # the pages that identify it and its models
     build_probes: tuple[str, ...] = ()  # those that only name its build
+    older_paths: Mapping[str, str] = MappingProxyType({})  # where a page is, if not at its own
     tried = False  # whether the tests run it for real
     health: str | None = "/health"
     key_headers: tuple[str, ...] = ()  # request headers that change the output, in lower case

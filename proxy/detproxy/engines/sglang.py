@@ -1,5 +1,7 @@
 """SGLang."""
 
+from types import MappingProxyType
+
 from detproxy.dialects.anthropic import MESSAGES
 from detproxy.dialects.base import Dialect
 from detproxy.dialects.documents import Json, number
@@ -28,8 +30,11 @@ _ROUTES: Routes = {
 class Sglang(Engine):
     name = "sglang"
     routes = _ROUTES
-    probes = ("/v1/models", "/model_info", "/get_model_info")  # the last for older releases
-    build_probes = ("/server_info", "/get_server_info")
+    probes = ("/v1/models", "/model_info")
+    build_probes = ("/server_info",)
+    older_paths = MappingProxyType(
+        {f"/{name}_info": f"/get_{name}_info" for name in ("model", "server")}
+    )
     health = "/ready"  # its `/health` runs a generation
     key_headers = ("x-sglext-return-input-ids", "x-sglext-return-output-ids", "x-body-compressed")
     state_fields = ("session_params",)
@@ -41,11 +46,11 @@ class Sglang(Engine):
         return owned_by(pages, "sglang")
 
     def describe(self, pages: Pages) -> Description:
-        info = pages.get("/model_info") or pages["/get_model_info"]
+        info = pages["/model_info"]
         identity = f"{info['model_path']}@{info.get('weight_version') or 'default'}"
         if (tokenizer := info.get("tokenizer_path")) not in (None, info["model_path"]):
             identity += f"+{tokenizer}"
-        server = pages.get("/server_info") or pages.get("/get_server_info") or {}
+        server = pages.get("/server_info", {})
         models = {str(model["id"]): identity for model in listed_models(pages)}
         return Description(identity, models, str(server.get("version", "unknown")))
 

@@ -49,7 +49,8 @@ class Tgi(Engine):
     def greedy_rule(self, dialect: Dialect) -> str:
         if not dialect.parameters:
             return "`temperature: 0` and no `top_p`"
-        return "`parameters` without `do_sample`, `top_k`, `top_p`, `typical_p`, or `temperature` but 1"
+        filters = "`top_k`, `top_p` or `typical_p`"
+        return f"`parameters` without `do_sample`, {filters}, and no `temperature` but 1"
 
     def obstacle(self, dialect: Dialect, body: Json) -> Bypass | None:
         if _REMOTE_IMAGE.search(serialise(body.get(dialect.prompt))):

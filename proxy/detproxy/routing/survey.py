@@ -1,20 +1,18 @@
 """Asking a replica what it is and whether it is well."""
 
 import asyncio
-from collections.abc import Iterable
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 
-from detproxy.dialects.answer import Reply
 from detproxy.dialects.documents import Json, parse_answer
-from detproxy.engines import DETECTED
+from detproxy.engines import DETECTED, TELLING_PAGES
 from detproxy.engines.base import Description, Engine
 from detproxy.routing.transport import Call, Transport, TransportError, bearer
 
 _TIMEOUT = 3
 _PAGE_LIMIT = 2**22
+_REFUSED = (401, 403)
 _NOT_READY = (502, 503, 504)
-_TELLING_PAGES = tuple(dict.fromkeys(p for e in DETECTED for p in e.probes + e.build_probes))
 
 
 @dataclass(frozen=True)
@@ -24,84 +22,100 @@ class Finding:
     description: Description | None = None
     problem: str = ""  # why it is not up, or not described
     warning: str = ""  # that it is not the engine that it was named as
+    refused: bool = False  # for want of the API key
+
+
+class _Reading:
+    """One look at a replica, which asks for each page at most once."""
+
+    def __init__(self, transport: Transport, api_key: str | None) -> None:
+        self.statuses: dict[str, int] = {}
+        self.pages: dict[str, Json] = {}
+        self._transport = transport
+        self._headers = bearer(api_key)
+
+    async def fetch(self, path: str, older: str | None = None) -> int:
+        if path not in self.statuses:
+            status, body = await self._get(path)
+            if status == 404 and older:
+                status, body = await self._get(older)
+            self.statuses[path] = status
+            with suppress(ValueError, RecursionError):
+                if status == 200 and isinstance(page := parse_answer(body), dict):
+                    self.pages[path] = page
+        return self.statuses[path]
+
+    async def fetch_for(self, engine: Engine, *, build: bool) -> None:
+        for path in engine.probes + engine.build_probes * build:
+            await self.fetch(path, engine.older_paths.get(path))
+
+    async def detect(self) -> Engine | None:
+        for path in TELLING_PAGES:
+            await self.fetch(path)
+            if found := next(
+                (engine for engine in DETECTED if engine.recognises(self.pages)), None
+            ):
+                return found
+        return None
+
+    async def _get(self, path: str) -> tuple[int, bytes]:
+        with closing(await self._transport.send(Call("GET", path, self._headers))) as response:
+            return response.status, await response.read_all(_PAGE_LIMIT)
 
 
 class Surveyor:
     def __init__(self, named: Engine | None, api_key: str | None) -> None:
         self._named = named
-        self._headers = bearer(api_key)
+        self._api_key = api_key
 
     async def survey(self, transport: Transport, known: Engine | None = None) -> Finding:
         """`known` is the engine found there last time, which saves asking for other pages."""
-        paths = known.probes + known.build_probes if known else _TELLING_PAGES
-        found = await self._identify(transport, known, paths, _TIMEOUT)
+        found = await self.identify(transport, known, _TIMEOUT, build=True)
         if not (found.up and found.engine and (path := found.engine.health)):
             return found
         try:
-            status = (await self._fetch(transport, [path], _TIMEOUT))[path].status
-        except TransportError as error:
-            return replace(found, up=False, problem=f"{path}: {error}")
+            async with asyncio.timeout(_TIMEOUT):
+                status = await _Reading(transport, self._api_key).fetch(path)
+        except (TimeoutError, TransportError) as error:
+            return replace(found, up=False, problem=f"{path}: {_cause(error, _TIMEOUT)}")
         return found if status < 500 else replace(found, up=False, problem=f"{path} gives {status}")
 
-    async def identify(self, transport: Transport, known: Engine | None, timeout: float) -> Finding:
-        """With no more pages than the identity needs."""
-        paths = known.probes if known else _TELLING_PAGES
-        return await self._identify(transport, known, paths, timeout)
-
-    async def _identify(
-        self, transport: Transport, known: Engine | None, paths: Iterable[str], timeout: float
+    async def identify(
+        self, transport: Transport, known: Engine | None, timeout: float, *, build: bool = False
     ) -> Finding:
-        try:
-            replies = await self._fetch(transport, paths, timeout)
-        except TransportError as error:
-            return Finding(up=False, problem=str(error))
-        pages = _pages(replies)
-        detected = next((engine for engine in DETECTED if engine.recognises(pages)), None)
-        engine, warning = self._named or detected, ""
-        if known and engine is not known:
-            return await self.identify(transport, None, timeout)
-        if engine and detected and not engine.recognises(pages):
-            warning = f"engine is set to {engine.name}, but it answers as {detected.name}"
-        if description := _describe(engine, pages):
-            return Finding(True, engine, description, warning=warning)
-        up = not any(reply.status in _NOT_READY for reply in replies.values())
-        return Finding(up, engine, None, warning or _undescribed(engine, replies), warning)
-
-    async def _fetch(
-        self, transport: Transport, paths: Iterable[str], timeout: float
-    ) -> dict[str, Reply]:
-        replies = {}
+        reading, engine, warning = _Reading(transport, self._api_key), self._named or known, ""
         try:
             async with asyncio.timeout(timeout):
-                for path in paths:
-                    response = await transport.send(Call("GET", path, self._headers))
-                    with closing(response):
-                        body = await response.read_all(_PAGE_LIMIT)
-                    replies[path] = Reply(response.status, (), body)
-        except TimeoutError:
-            raise TransportError(f"no answer in {timeout:g} s", silent=True) from None
-        return replies
+                if engine:
+                    await reading.fetch_for(engine, build=build)
+                if not (engine and engine.recognises(reading.pages)):
+                    detected = await reading.detect()
+                    if not self._named and (engine := detected):
+                        await reading.fetch_for(engine, build=True)
+                    elif engine and detected:
+                        warning = (
+                            f"engine is set to {engine.name}, but it answers as {detected.name}"
+                        )
+        except (TimeoutError, TransportError) as error:
+            return Finding(up=False, problem=_cause(error, timeout))
+        with suppress(AttributeError, LookupError, TypeError, ValueError):
+            if engine:
+                return Finding(True, engine, engine.describe(reading.pages), warning=warning)
+        statuses = {p: reading.statuses[p] for p in (engine.probes if engine else reading.statuses)}
+        up = not any(status in _NOT_READY for status in statuses.values())
+        refused = any(status in _REFUSED for status in statuses.values())
+        return Finding(
+            up, engine, None, warning or _undescribed(engine, statuses), warning, refused
+        )
 
 
-def _pages(replies: dict[str, Reply]) -> dict[str, Json]:
-    pages = {}
-    for path, reply in replies.items():
-        with suppress(ValueError, RecursionError):
-            if reply.status == 200 and isinstance(page := parse_answer(reply.body), dict):
-                pages[path] = page
-    return pages
+def _cause(error: Exception, timeout: float) -> str:
+    return str(error) or f"no answer in {timeout:g} s"
 
 
-def _describe(engine: Engine | None, pages: dict[str, Json]) -> Description | None:
-    with suppress(AttributeError, LookupError, TypeError, ValueError):
-        return engine.describe(pages) if engine else None
-    return None
-
-
-def _undescribed(engine: Engine | None, replies: dict[str, Reply]) -> str:
-    statuses = {path: replies[path].status for path in (engine.probes if engine else replies)}
+def _undescribed(engine: Engine | None, statuses: dict[str, int]) -> str:
     for path, status in statuses.items():
-        if status in (401, 403):
+        if status in _REFUSED:
             return f"{path} gives {status}: set api_key, or both engine and revision"
         if status in _NOT_READY:
             return f"{path} gives {status}: it may still be loading"
