@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from detproxy.dialects.answer import Answer, Choice
-from detproxy.dialects.documents import Json, section
+from detproxy.dialects.answer import Answer, Choice, Form
+from detproxy.dialects.documents import Json, section, without
 from detproxy.dialects.framing import SSE, JsonLines
 from detproxy.dialects.logprobs import listed_tokens
 from detproxy.dialects.openai import Chat, Completions, OpenAI
@@ -25,8 +25,19 @@ class LinesOrEvents(JsonLines):
 
 
 class Inputs(Generate):
+    """Whether `details` come unasked is a setting too, so they are neither added nor removed."""
+
     framing = LinesOrEvents()
     samples_by_default = False
+
+    def form(self, body: Json) -> Form:
+        return Form(stream=body.get("stream") is True, extras=True)
+
+    def with_extras(self, body: Json) -> Json:
+        return body
+
+    def essence(self, body: Json) -> Json:
+        return without(body, *self.ignored)
 
     def converts(self, body: Json) -> bool:
         return False
@@ -36,16 +47,15 @@ class Inputs(Generate):
 
     def read(self, document: Any) -> Answer:
         results = document if isinstance(document, list) else [document]
-        details = [section(result, "details") for result in results]
-        choices = [
-            Choice(
-                d.get("finish_reason"),
-                str(r["generated_text"] or ""),
-                tokens=listed_tokens(d.get("tokens")),
-            )
-            for r, d in zip(results, details, strict=True)
-        ]
-        return Answer(choices, sum(int(d.get("generated_tokens") or 0) for d in details))
+        tokens = sum(int(section(r, "details").get("generated_tokens") or 0) for r in results)
+        return Answer([*map(_choice, results)], tokens)
+
+
+def _choice(result: Json) -> Choice:
+    text, details = result["generated_text"], section(result, "details")
+    # A failure states its reason even to a caller who asked for no details.
+    finish = None if text is None else details.get("finish_reason", "stop")
+    return Choice(finish, str(text or ""), tokens=listed_tokens(details.get("tokens")))
 
 
 class LmiOpenAI(OpenAI):

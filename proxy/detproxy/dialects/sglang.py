@@ -81,11 +81,19 @@ def _whole(events: list[Json]) -> Json:
     generated = last["meta_info"].get("completion_tokens") or 0
     if len(last.get("output_ids") or ()) >= generated > 0:
         return last
-    grows = bool(texts[-1]) and all(b.startswith(a) for a, b in pairwise(texts))
-    whole = last | {"text": texts[-1] if grows else "".join(texts)}
+    stopped = section(last["meta_info"], "finish_reason").get("type") == "stop"
+    whole = last | {"text": texts[-1] if _cumulative(texts, stopped) else "".join(texts)}
     if "output_ids" in last:
         whole["output_ids"] = [id_ for event in events for id_ in event.get("output_ids") or ()]
     return whole
+
+
+def _cumulative(texts: list[str], stopped: bool) -> bool:
+    """Some builds send only the new ids beside the whole text, so the texts must tell."""
+    if stopped and len(texts) > 1 and texts[-1] and texts[-2].startswith(texts[-1]):
+        texts = texts[:-1]  # a stop adds no text, and can trim some
+    grew = len(texts) == 1 or len(texts[-1]) > len(texts[0])  # unlike a token that repeats
+    return grew and all(b.startswith(a) for a, b in pairwise(texts))
 
 
 SGLANG_GENERATE = Generate()

@@ -3,7 +3,7 @@
 from detproxy.dialects.base import Dialect
 from detproxy.dialects.documents import Json
 from detproxy.dialects.lmi import LMI_CHAT, LMI_COMPLETIONS, LMI_INPUTS
-from detproxy.engines.base import Decoding, Routes, drawn, is_zero
+from detproxy.engines.base import Decoding, Pages, Routes, drawn, is_zero
 from detproxy.engines.openai import OpenAICompatible
 
 _BY_KEY = (LMI_COMPLETIONS, LMI_INPUTS, LMI_CHAT)
@@ -13,8 +13,12 @@ _ROUTES: Routes = {"/invocations": _BY_KEY, "/predictions/*": _BY_KEY}
 class Lmi(OpenAICompatible):
     name = "lmi"
     routes = _ROUTES
+    probes = ("/info", "/v1/models")  # it has neither, so they show a wrong name
     health = "/ping"
     solo_flags = "option.max_rolling_batch_size=1"
+
+    def recognises(self, pages: Pages) -> bool:
+        return not pages
 
     def decoding(self, dialect: Dialect, body: Json, defaults: Json) -> Decoding:
         # With neither field, one handler is greedy and the other samples.

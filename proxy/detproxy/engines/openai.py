@@ -28,7 +28,7 @@ V1_ROUTES: Routes = {
 class OpenAICompatible(Engine):
     name = "openai"
     routes = V1_ROUTES
-    probes = ("/v1/models",)
+    probes: tuple[str, ...] = ("/v1/models",)
     health: str | None = None
     solo_flags = "set the batch size to 1, and turn off prefix caching and speculative decoding"
 
