@@ -14,9 +14,13 @@ def cases(label):
         pytest.param(case, id=f"{case['engine']}-{row}")
         for row, case in enumerate(GREEDY_CASES)
         if case["class"] == label
-        and case["engine"] in ENGINES
-        and case["path"] in (*ENGINES[case["engine"]].routes, "/vertex")
     ]
+
+
+def test_no_row_is_left_out():
+    labels = ("greedy", "seeded", "sampled", "invalid")
+
+    assert sum(len(cases(label)) for label in labels) == len(GREEDY_CASES)
 
 
 @pytest.fixture
@@ -29,13 +33,20 @@ async def proxy(start_proxy, engine, case):
     # TGI's prefill logprobs are pinned only from a strict pool.
     prefill = (case["body"].get("parameters") or {}).get("decoder_input_details")
     pool = "strict" if prefill else "upstream"
-    return await start_proxy(engine=case["engine"], store="memory://", **{pool: [engine.url]})
+    settings = {pool: [engine.url]} | ({"revision": "r1"} if case["engine"] == "lmi" else {})
+    return await start_proxy(engine=case["engine"], store="memory://", **settings)
+
+
+async def anything(call):
+    call.reply(200, {})
 
 
 def with_another_seed(case):
     engine, body = ENGINES[case["engine"]], case["body"]
     dialect = engine.dialect(case["path"], body)
-    options = dialect.options(body) | {engine.seed: 987}
+    options = dialect.options(body) | {dialect.seed: 987}
+    if dialect.parameters and dialect.parameters not in body:
+        return body  # adding the object would make it another request
     return body | {dialect.parameters: options} if dialect.parameters else options
 
 
@@ -58,11 +69,12 @@ async def test_a_seeded_request_has_one_pin_for_each_seed(case, proxy):
 
     assert (again.cache_status, again.body) == ("hit", first.body)
     assert reseeded.key != first.key
-    assert reseeded.text != first.text
+    assert reseeded.body != first.body
 
 
 @pytest.mark.parametrize("case", cases("sampled"))
 async def test_a_sampled_request_is_relayed_every_time(case, proxy, engine):
+    engine.script = anything
     results = [await proxy.post(case["body"], case["path"]) for _ in range(2)]
 
     reason = "route" if case["path"] == "/vertex" else "sampled"

@@ -10,14 +10,17 @@ from aiohttp import web
 
 from tests.support.wire import pages, wire_for
 
-_PROBES = {"/info", "/version", "/props", "/v1/models", "/api/version", "/health"}
+_PROBES = {
+    *("/info", "/version", "/props", "/v1/models", "/api/version", "/api/tags", "/health"),
+    *("/model_info", "/server_info", "/get_model_info", "/get_server_info"),
+}
 _numbers = itertools.count(1)
 
 
 class EngineCall:
     """One request that reached the engine. The test, or the engine's script, answers it."""
 
-    def __init__(self, request, raw):
+    def __init__(self, request, raw, kind="", **flags):
         self.number = next(_numbers)
         self.method, self.target, self.path = request.method, request.raw_path, request.path
         self.headers, self.raw = request.headers, raw
@@ -26,6 +29,7 @@ class EngineCall:
         self.response = None
         self._request = request
         self._pieces = []
+        self._kind, self._flags = kind, flags
 
     @cached_property
     def body(self):
@@ -33,20 +37,20 @@ class EngineCall:
 
     @cached_property
     def wire(self):
-        return wire_for(self.path, self.body, self.number)
+        return wire_for(self.path, self.body, self.number, self._kind, **self._flags)
 
     async def send(self, *pieces):
         """Tokens, in the request's own dialect and form."""
         for piece in pieces:
             self._pieces.append(piece)
             if self.wire.streams:
-                await self.write(self.wire.token(self._pieces))
+                await self._stream(self.wire.token(self._pieces))
 
     async def finish(self, *pieces, reason="", headers=None):
         await self.send(*pieces)
         reason = self.wire.good_finish if reason == "" else reason
         if self.wire.streams:
-            await self.write(self.wire.ending(self._pieces, reason))
+            await self._stream(self.wire.ending(self._pieces, reason))
             self.end()
         else:
             headers = {"x-prompt-tokens": "3"} | (headers or {})
@@ -64,10 +68,10 @@ class EngineCall:
         self.response = web.StreamResponse(status=status, headers=headers)
         await self.response.prepare(self._request)
 
-    async def write(self, data):
+    async def write(self, data, headers=None):
         with suppress(ConnectionError):
             if self.response is None:
-                await self.open()
+                await self.open(headers=headers)
             await self.response.write(data)
 
     def end(self):
@@ -78,6 +82,9 @@ class EngineCall:
         self._request.transport.close()
         self.response = web.Response() if self.response is None else self.response
         self.end()
+
+    async def _stream(self, data):
+        await self.write(data, {"Content-Type": self.wire.content_type})
 
 
 async def never_alike(call):
@@ -90,6 +97,7 @@ class ScriptedEngine:
         self.script = script
         self.pages = pages(kind, **identity) | {"/health": {}}  # a number is a bare status
         self.api_key = None
+        self.flags = {}  # for its wire
         self.calls = []  # all but probes
         self.running = self.most_running = 0
         self.port = 0
@@ -130,7 +138,7 @@ class ScriptedEngine:
         if request.method == "GET" and (request.path in _PROBES or request.path in self.pages):
             page = 401 if refused else self.pages.get(request.path, 404)
             return web.Response(status=page) if isinstance(page, int) else web.json_response(page)
-        call = EngineCall(request, await request.content.read())
+        call = EngineCall(request, await request.content.read(), self.kind, **self.flags)
         self.calls.append(call)
         if refused:
             return web.json_response({"error": "Unauthorized"}, status=401)

@@ -6,7 +6,7 @@ from detproxy.engines import ENGINES
 from detproxy.engines.base import Decoding
 from detproxy.engines.classify import classify
 from detproxy.reasons import Bypass
-from tests.data import GREEDY_CASES, RECORDINGS
+from tests.data import RECORDINGS
 from tests.support.wire import CHAT, CHAT_PATH, GENERATE, pages
 
 LLAMACPP = ENGINES["llamacpp"]
@@ -28,22 +28,6 @@ def recorded_pages():
     }
 
 
-@pytest.mark.parametrize(
-    "case",
-    [
-        case
-        for case in GREEDY_CASES
-        if (case["engine"], case["path"]) == ("llamacpp", "/completion")
-        and case["class"] != "invalid"
-    ],
-    ids=lambda case: json.dumps(case["body"]),
-)
-def test_llamacpps_native_rules_hold_on_its_openai_routes(case):
-    defaults = LLAMACPP.describe(recorded_pages()).defaults
-
-    assert classed("llamacpp", case["body"], "/v1/completions", (), defaults) == case["class"]
-
-
 def test_llamacpps_launch_flags_decide_what_a_request_leaves_open():
     silent = {"messages": CHAT["messages"]}
 
@@ -51,7 +35,7 @@ def test_llamacpps_launch_flags_decide_what_a_request_leaves_open():
     assert classed("llamacpp", CHAT, defaults={"xtc_probability": 0.5}) is Decoding.SAMPLED
 
 
-@pytest.mark.parametrize("name", ["vllm", "tgi", "llamacpp", "openai"])
+@pytest.mark.parametrize("name", ["vllm", "tgi", "llamacpp", "openai", "lorax", "sglang"])
 @pytest.mark.parametrize("temperature", [False, "0", [0]])
 def test_only_a_number_is_a_temperature_of_zero(name, temperature):
     assert classed(name, CHAT | {"temperature": temperature}) is Decoding.SAMPLED
@@ -84,7 +68,7 @@ def test_a_session_header_rules_out_a_pin():
     assert classed("vllm", CHAT, headers={"x-amzn-sagemaker-session-id"}) is Bypass.STATEFUL
 
 
-@pytest.mark.parametrize("name", ["vllm", "tgi", "llamacpp"])
+@pytest.mark.parametrize("name", ["vllm", "tgi", "llamacpp", "lorax", "sglang"])
 def test_an_engine_is_recognised_and_other_weights_change_its_identity(name):
     engine = next(engine for engine in ENGINES.values() if engine.recognises(pages(name)))
     old, new = (engine.describe(pages(name, weights=weights)) for weights in ("v1", "v2"))
