@@ -7,12 +7,13 @@ from typing import Any
 from detproxy.dialects.answer import Answer, Choice, Reply
 from detproxy.dialects.base import Dialect, names_remote_media
 from detproxy.dialects.deltas import add_up, group_by_index, overlay
-from detproxy.dialects.documents import Json, parse_answer, section, serialise, without
+from detproxy.dialects.documents import Json, objects, parse_answer, section, serialise, without
 from detproxy.dialects.framing import NAMED_SSE
 from detproxy.reasons import Broken, Bypass, Unpinned
 
 _DELTAS = {"text": "text_delta", "thinking": "thinking_delta", "signature": "signature_delta"}
 _ERRORS = {400: "invalid_request_error", 413: "request_too_large", 429: "rate_limit_error"}
+_ENGINES_TOOLS = ("web_search", "web_fetch", "code_execution")  # a type adds a date to these
 # Some clients begin the system text with this line, whose hash is new in every request.
 _BILLING_HASH = re.compile(r"\A(x-anthropic-billing-header:[^\n]*?cch=)\w+")
 
@@ -44,7 +45,11 @@ class Messages(Dialect):
         return essence
 
     def obstacle(self, body: Json) -> Bypass | None:
-        return Bypass.REMOTE_MEDIA if names_remote_media(body.get("messages")) else None
+        if any(str(t.get("type")).startswith(_ENGINES_TOOLS) for t in objects(body.get("tools"))):
+            return Bypass.STATEFUL
+        # Only a block's source is fetched. A URL in the input of a tool call is text.
+        sources = [section(block, "source") for block in objects(body.get("messages"))]
+        return Bypass.REMOTE_MEDIA if names_remote_media([{"content": sources}]) else None
 
     def read(self, document: Any) -> Answer:
         blocks = document["content"]

@@ -17,7 +17,8 @@ _RESHAPING = ("response_fields", "return_progress", "timings_per_token")
 class Completion(Dialect):
     family = "llamacpp-completion"
     prompt = "prompt"
-    ending = re.compile(rb'"(?:stop"\s*:\s*true|error"\s*:\s*["{])')
+    # `response_fields` can leave out `stop`.
+    ending = re.compile(rb'"(?:stop"\s*:\s*true|stop_type"\s*:|error"\s*:\s*["{])')
     good_finishes = frozenset({"eos", "word", "limit"})
     ignored = frozenset({"stream", "return_tokens"})
 

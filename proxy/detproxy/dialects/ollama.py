@@ -8,10 +8,18 @@ from detproxy.dialects.answer import Answer, Choice, Form, Reply
 from detproxy.dialects.base import TOP_LOGPROBS, Dialect
 from detproxy.dialects.deltas import add_up
 from detproxy.dialects.documents import Json, section, serialise, without
-from detproxy.dialects.framing import NDJSON
+from detproxy.dialects.framing import JsonLines
 from detproxy.dialects.logprobs import listed_tokens
+from detproxy.reasons import Bypass
 
 _SAID = ("response", "thinking", "message", "logprobs")
+
+
+class _Lines(JsonLines):
+    def mark(self, ending: bytes, note: str) -> bytes:
+        # Ollama's client rejects a line that says nothing, so a mark cannot stand alone.
+        empty = {"response": "", "message": {"role": "assistant", "content": ""}, "done": False}
+        return super().mark(ending if ending.strip() else self.frame(empty), note)
 
 
 @dataclass(eq=False)
@@ -20,7 +28,7 @@ class Native(Dialect):
     prompt: str
 
     parameters = "options"
-    framing = NDJSON
+    framing = _Lines()
     ending = re.compile(rb'"(?:done"\s*:\s*true|error"\s*:\s*["{])')
     good_finishes = frozenset({"stop", "length"})
     ignored = frozenset({"stream", "keep_alive"})
@@ -42,6 +50,9 @@ class Native(Dialect):
             if body.get("logprobs")
             else body | {"logprobs": True, "top_logprobs": TOP_LOGPROBS}
         )
+
+    def obstacle(self, body: Json) -> Bypass | None:
+        return None if body.get(self.prompt) else Bypass.STATEFUL  # it loads or unloads the model
 
     def read(self, document: Any) -> Answer:
         said = document.get("message", document)

@@ -38,7 +38,7 @@ class Responses(Dialect):
         if (
             any(body.get(name) for name in _STATE)
             or any(isinstance(t, dict) and t.get("type") not in _CALLERS_TOOLS for t in tools or ())
-            or any(item.get("type") == "item_reference" for item in objects(body.get("input")))
+            or any(map(_is_reference, objects(body.get("input"))))
         ):
             return Bypass.STATEFUL
         return Bypass.REMOTE_MEDIA if names_remote_media(body.get("input")) else None
@@ -68,6 +68,8 @@ class Responses(Dialect):
         return Answer([choice], int(section(document, "usage").get("output_tokens") or 0))
 
     def assemble(self, events: list[Json]) -> object:
+        if error := section(events[-1], "response").get("error"):
+            raise Broken(Unpinned.ERROR_EVENT, {"error": error})
         if events[-1].get("type") not in _LAST_EVENTS:
             raise Broken(Unpinned.UNFINISHED)
         return events[-1]["response"]
@@ -89,6 +91,11 @@ class Responses(Dialect):
         return {"type": "error", "code": kind, "message": message} | super().error(
             status, kind, message
         )
+
+
+def _is_reference(item: Json) -> bool:
+    """To an item that the engine has stored. Its type may be left out."""
+    return item.get("type") == "item_reference" or ("id" in item and item.keys() <= {"id", "type"})
 
 
 def _item_steps(item: Json) -> Iterator[tuple[str, Json]]:

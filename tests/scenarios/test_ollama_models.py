@@ -1,0 +1,63 @@
+"""One Ollama serves many models, and a tag can come to name other weights."""
+
+import pytest
+
+from tests.support.scripts import OLLAMA, serve_tags
+
+ONE, TWO = {"name": "one:latest", "digest": "a1"}, {"name": "team/Two:7b", "digest": "b1"}
+CLOUD = {"name": "big:cloud", "digest": "c1", "remote_host": "https://example.com"}
+
+
+@pytest.fixture
+def engine(engine):
+    serve_tags(engine, ONE, TWO, CLOUD)
+    engine.script = OLLAMA.answer
+    return engine
+
+
+async def status(proxy, model):
+    return (await proxy.post(OLLAMA.body, OLLAMA.path, model=model, stream=False)).cache_status
+
+
+async def test_a_tag_that_is_pulled_again_loses_its_pins_and_no_other_does(engine, start_proxy):
+    proxy = await start_proxy(engine, probe_interval=0.02)
+    assert {await status(proxy, name) for name in ("one", "team/two:7b")} == {"fwd=miss; stored"}
+
+    serve_tags(engine, ONE | {"digest": "a2"}, TWO, CLOUD)
+    await proxy.until("identity_changes_total", 1)
+
+    assert await status(proxy, "one") == "fwd=miss; stored"
+    assert await status(proxy, "team/two:7b") == "hit"
+
+
+async def test_a_pull_during_a_generation_leaves_only_that_model_unpinned(engine, proxy):
+    callers = [
+        proxy.post(OLLAMA.body, OLLAMA.path, model=name, stream=False)
+        for name in ("one", "team/two:7b")
+    ]
+    calls = [await engine.hold().next_call() for _ in callers]
+    serve_tags(engine, ONE | {"digest": "a2"}, TWO, CLOUD)
+    for call in calls:
+        await OLLAMA.answer(call)
+
+    assert [(await caller).unpinned for caller in callers] == ["identity_changed", None]
+
+
+@pytest.mark.parametrize("model", ["big:cloud", "absent"])
+async def test_a_model_whose_weights_are_not_here_is_relayed(proxy, model):
+    assert await status(proxy, model) == "fwd=bypass; detail=unidentified"
+
+
+async def test_an_ollama_with_no_models_is_ready_for_its_first_pull(engine, start_proxy):
+    serve_tags(engine)
+    proxy = await start_proxy(engine)
+
+    assert (await proxy.admin("/-/ready")).status == 200
+
+
+async def test_a_request_that_names_no_form_is_streamed(proxy):
+    pinned = await proxy.post(OLLAMA.body, OLLAMA.path, model="one", stream=False)
+    replayed = await proxy.post(OLLAMA.body, OLLAMA.path, model="one", keep_alive="1h")
+
+    assert (replayed.cache_status, replayed.key) == ("hit", pinned.key)
+    assert replayed.headers["Content-Type"] == "application/x-ndjson"
