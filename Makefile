@@ -10,7 +10,7 @@ demo: .venv/.run  ## Show one answer through the proxy beside many from a simula
 test: .venv/.dev .tools/bin/redis-server .tools/bin/valkey-server .tools/bin/chromium  ## Unit tests, and scenarios against the real proxy and a scripted engine
 	$(BIN)/pytest -q -n 3
 
-test-engine: .venv/.dev .tools/bin/llama-server .tools/smol.gguf  ## Real clients, real llama.cpp
+test-engine: .venv/.dev .tools/bin/llama-server .tools/bin/ollama .tools/smol.gguf  ## Real clients, real llama.cpp and Ollama
 	$(BIN)/pytest -q tests/engine
 
 bench: .venv/.run .tools/bin/nginx .tools/bin/wrk .tools/bin/redis-server  ## Hits a second, a solo replica's use, upkeep of pins

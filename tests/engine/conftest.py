@@ -4,7 +4,7 @@ from functools import cache
 import pytest
 from openai import AsyncOpenAI
 
-from tests.engine.llamacpp import llama_server
+from tests.engine.servers import llama_server
 
 
 @pytest.fixture(scope="session")

@@ -50,3 +50,30 @@ TOOL_QUESTION = GREEDY | {
     "tool_choice": "required",
     "max_tokens": 64,
 }
+
+RESPONSES_QUESTION = GREEDY | {"input": "Name three colours.", "max_output_tokens": 4}
+RESPONSES_TOOL_QUESTION = GREEDY | {
+    "input": [
+        *user("What is the weather in Tokyo?"),
+        {"type": "function_call", "call_id": "1", **EXAMPLE_CALL},
+        {"type": "function_call_output", "call_id": "1", "output": "Rain."},
+        *user("What is the weather in Paris?"),
+    ],
+    "tools": [{"type": "function", **WEATHER}],
+    "tool_choice": "required",
+    "max_output_tokens": 64,
+}
+
+MESSAGES_QUESTION = QUESTION | {"max_tokens": 4}
+EXAMPLE_USE = {"type": "tool_use", "id": "1", "name": "weather", "input": {"city": "Tokyo"}}
+MESSAGES_TOOL_QUESTION = GREEDY | {
+    "messages": [
+        *user("What is the weather in Tokyo?"),
+        {"role": "assistant", "content": [EXAMPLE_USE]},
+        *user([{"type": "tool_result", "tool_use_id": "1", "content": "Rain."}]),
+        *user("What is the weather in Paris?"),
+    ],
+    "tools": [{"name": "weather", "description": WEATHER["description"], "input_schema": CITY}],
+    "tool_choice": {"type": "any"},
+    "max_tokens": 64,
+}

@@ -7,8 +7,8 @@ from click.testing import CliRunner
 
 from detproxy.cli.main import main
 from detproxy.divergence.prompts import BUILT_IN
-from tests.engine.llamacpp import BATCHING, SOLO
 from tests.engine.questions import GREEDY, user
+from tests.engine.servers import BATCHING, SOLO
 
 
 @pytest.fixture

@@ -6,8 +6,8 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from tests.engine.llamacpp import BATCHING, SOLO
 from tests.engine.questions import GREEDY, PROMPTS, QUESTION, user
+from tests.engine.servers import BATCHING, SOLO
 
 ROUNDS, TOKENS, SAMPLERS = 3, 48, 2
 
