@@ -1,6 +1,7 @@
 import asyncio
 import logging
 import os
+import subprocess
 from contextlib import AsyncExitStack
 
 import pytest
@@ -25,11 +26,33 @@ def pytest_terminal_summary(terminalreporter):
 
 @pytest.fixture(autouse=True)
 def private_state(tmp_path, monkeypatch):
-    """No test sees the user's settings or touches the user's pins."""
-    for name in [name for name in os.environ if name.startswith("DETPROXY_")]:
+    """No test sees the user's settings, touches the user's pins or finds a way to AWS."""
+    for name in [name for name in os.environ if name.startswith(("DETPROXY_", "AWS_"))]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("DETPROXY_AUDIT_RATE", "0")  # or one hit in a hundred would call the engine
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("AWS_ENDPOINT_URL_SAGEMAKER_RUNTIME", "http://127.0.0.1:0")  # never open
+    for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "BOTO_CONFIG"):
+        monkeypatch.setenv(name, os.devnull)
+
+
+@pytest.fixture
+def certify(tmp_path):
+    """Makes a private CA, and its certificate and key for one name, such as "DNS:localhost"."""
+
+    def make(name, *options):
+        new = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2"
+        files = f"-subj /CN={name} -keyout {name}.key -out {name}.pem"
+        command = [*new.split(), *files.split(), *options]
+        subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
+
+    def certify(name):
+        make("ca", "-addext", "keyUsage=keyCertSign")
+        make("leaf", "-CA", "ca.pem", "-CAkey", "ca.key", "-addext", f"subjectAltName={name}")
+        return [tmp_path / file for file in ("ca.pem", "leaf.pem", "leaf.key")]
+
+    return certify
 
 
 @pytest.fixture

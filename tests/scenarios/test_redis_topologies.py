@@ -1,7 +1,6 @@
 """Redis behind TLS, passwords and Sentinels, and as a cluster."""
 
 import asyncio
-import subprocess
 from urllib.parse import quote
 
 import pytest
@@ -32,21 +31,8 @@ async def warnings_of(url):
         await store.close()
 
 
-@pytest.fixture
-def certificates(tmp_path):
-    def make(name, *options):
-        new = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2"
-        files = f"-subj /CN={name} -keyout {name}.key -out {name}.pem"
-        command = [*new.split(), *files.split(), *options]
-        subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
-
-    make("ca", "-addext", "keyUsage=keyCertSign")
-    make("leaf", "-CA", "ca.pem", "-CAkey", "ca.key", "-addext", "subjectAltName=IP:127.0.0.1")
-    return [tmp_path / name for name in ("ca.pem", "leaf.pem", "leaf.key")]
-
-
-async def test_tls_needs_the_right_authority_and_name(start, start_redis, certificates):
-    (ca, certificate, key), port = certificates, free_port()
+async def test_tls_needs_the_right_authority_and_name(start, start_redis, certify):
+    (ca, certificate, key), port = certify("IP:127.0.0.1"), free_port()
     await start_redis(
         *("--tls-port", port, "--tls-ca-cert-file", ca),
         *("--tls-cert-file", certificate, "--tls-key-file", key),

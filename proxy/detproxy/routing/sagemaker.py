@@ -2,25 +2,25 @@
 
 import asyncio
 import os
-from contextlib import closing, suppress
-from dataclasses import replace
+from contextlib import closing
 
 import botocore.session
 from botocore.auth import SigV4Auth
 from botocore.awsrequest import AWSRequest
-from botocore.eventstream import EventStreamBuffer, ParserError
-from botocore.exceptions import BotoCoreError, ClientError
+from botocore.eventstream import EventStreamBuffer, EventStreamMessage, ParserError
+from botocore.exceptions import BotoCoreError, ClientError, NoRegionError
 
 from detproxy.config import SettingsError
-from detproxy.dialects.answer import Headers, Reply
+from detproxy.dialects.answer import Reply
 from detproxy.dialects.base import Dialect
-from detproxy.dialects.documents import Json, parse_answer, parse_request, serialise
 from detproxy.engines.base import Engine
+from detproxy.routing.invocations import invocation_of, refusal
 from detproxy.routing.transport import Call, Response, Transport, TransportError, end_to_end
 
 _LIMIT = 2**25  # above any reply that SageMaker lets through
-_JSON: Headers = (("Content-Type", "application/json"),)
-_OWN_ROUTES = ("/generate", "/generate_stream")  # TGI's, which `/invocations` serves in other words
+_UNSERVED = refusal(404, "a SageMaker endpoint serves only what its container's /invocations does")
+_UNSIGNABLE = refusal(400, "a header for SageMaker is not ASCII, and cannot be signed")
+_AWS_FAILURES = (BotoCoreError, ClientError, RuntimeError, ValueError, OSError)
 
 
 class Aws:
@@ -31,8 +31,12 @@ class Aws:
             session = botocore.session.get_session()
             client = session.create_client("sagemaker-runtime", os.environ.get("AWS_REGION"))
             self._credentials = session.get_credentials()
-        except (BotoCoreError, ClientError, ValueError) as error:
-            raise SettingsError(f"sagemaker: {error} Set AWS_REGION and AWS credentials") from None
+            if self._credentials:
+                self._credentials.get_frozen_credentials()  # a role is assumed only at first use
+        except NoRegionError:
+            raise SettingsError("sagemaker: no AWS region was found. Set AWS_REGION") from None
+        except _AWS_FAILURES as error:
+            raise SettingsError(f"sagemaker: check the AWS settings: {error}") from None
         if self._credentials is None:
             raise SettingsError(
                 "sagemaker: no AWS credentials were found. Set AWS_PROFILE, or AWS_ACCESS_KEY_ID "
@@ -46,7 +50,7 @@ class Aws:
         request = AWSRequest(call.method, self.url + call.target, dict(call.headers), call.body)
         try:
             credentials = self._credentials.get_frozen_credentials()
-        except (BotoCoreError, ClientError, RuntimeError):
+        except _AWS_FAILURES:
             raise TransportError("AWS credentials cannot be refreshed", sent=False) from None
         SigV4Auth(credentials, "sagemaker", self._region).add_auth(request)
         return call._replace(headers=tuple(request.headers.items()))
@@ -62,31 +66,17 @@ class SageMakerTransport(Transport):
     async def send(self, call: Call) -> Response:
         if call.method != "POST" and call.path in ("/ping", self._engine.health):
             return _Whole(Reply(200, ()))  # the endpoint offers no way to ask
-        body = parse_request(call.body) or {}
-        dialect = self._engine.dialect(call.path, body)
-        invocable = self._engine.dialects("/invocations") or (dialect,)
-        native = call.path in _OWN_ROUTES and dialect is not None and dialect.prompt == "inputs"
-        if call.method != "POST" or not (
-            call.path == "/invocations" or native or (dialect and dialect in invocable)
-        ):
-            why = (
-                "detproxy: a SageMaker endpoint serves only what its container's /invocations does"
-            )
-            return _Whole(Reply(404, _JSON, serialise({"error": why})))
-        stream = dialect if dialect and dialect.form(body).stream else None
-        if native and body:
-            call = call._replace(body=serialise(_as_invocation(body, stream is not None)))
-
-        action = "invocations-response-stream" if stream else "invocations"
-        target = f"/endpoints/{self._endpoint}/{action}"
-        call = Call("POST", target, _passed_on(call.headers, stream is not None), call.body)
-        response = await self._http.send(await asyncio.to_thread(self._aws.sign, call))
-        if stream and response.status == 200:
-            return _EventStream(response, stream)
+        if not (invocation := invocation_of(call, self._engine, self._endpoint)):
+            return _Whole(_UNSERVED)
+        if not all(value.isascii() for _, value in invocation.call.headers):
+            return _Whole(_UNSIGNABLE)
+        response = await self._http.send(await asyncio.to_thread(self._aws.sign, invocation.call))
+        if invocation.stream and response.status == 200:
+            return _EventStream(response, invocation.stream)
         with closing(response):
             headers = end_to_end(response.headers, "content-length")
             reply = Reply(response.status, headers, await response.read_all(_LIMIT))
-        return _Whole(_unlisted(reply) if native and reply.status == 200 else _unwrapped(reply))
+        return _Whole(invocation.engine_reply(reply))
 
 
 class _Whole(Response):
@@ -114,66 +104,27 @@ class _EventStream(Response):
         self._unparsed = 0
 
     async def read(self) -> bytes:
-        while True:
-            try:
-                event = next(self._events, None)
-            except (ParserError, KeyError, ValueError):
-                raise TransportError("its event stream is damaged") from None
-            if event is None:
+        while event := await self._next_event():
+            if event.headers.get(":message-type") != "event":
+                kind = event.headers.get(":exception-type") or event.headers.get(":error-code")
+                raise TransportError(f"SageMaker ended the stream with {kind or 'an error'}")
+            if event.headers.get(":event-type") == "PayloadPart" and event.payload:
+                return bytes(event.payload)
+        return b""
+
+    async def _next_event(self) -> EventStreamMessage | None:
+        try:
+            while not (event := next(self._events, None)):
                 if not (chunk := await self._response.read()):
                     if self._unparsed:
                         raise TransportError("its event stream broke off")
-                    return b""
+                    return None
                 self._events.add_data(chunk)
                 self._unparsed += len(chunk)
-                continue
-            self._unparsed -= event.prelude.total_length
-            if event.headers.get(":message-type") != "event":
-                raise TransportError("SageMaker reported that the stream failed")
-            if event.headers.get(":event-type") == "PayloadPart" and event.payload:
-                return bytes(event.payload)
+        except (ParserError, KeyError, ValueError):
+            raise TransportError("its event stream is damaged") from None
+        self._unparsed -= event.prelude.total_length
+        return event
 
     def close(self) -> None:
         self._response.close()
-
-
-def _passed_on(headers: Headers, stream: bool) -> Headers:
-    """Only those that SageMaker takes. The caller's credentials mean nothing to it."""
-    names = {
-        "content-type": "content-type",
-        "accept": "x-amzn-sagemaker-accept" if stream else "accept",
-    }
-    lowered = ((name.lower(), value) for name, value in headers)
-    kept = {
-        names.get(n, n): v for n, v in lowered if n in names or n.startswith("x-amzn-sagemaker-")
-    }
-    return tuple(({"content-type": "application/json"} | kept).items())
-
-
-def _as_invocation(body: Json, stream: bool) -> Json:
-    invocation = body | {"stream": stream}
-    if isinstance(options := body.get("parameters"), dict) and not options.get("return_full_text"):
-        invocation["parameters"] = options | {"return_full_text": False}  # its default differs
-    return invocation
-
-
-def _unlisted(reply: Reply) -> Reply:
-    with suppress(KeyError, TypeError, ValueError):
-        (answer,) = list.copy(parse_answer(reply.body))
-        return replace(reply, body=serialise(answer))
-    return reply
-
-
-def _unwrapped(reply: Reply) -> Reply:
-    """The engine's own error, out of the `ModelError` that hides it."""
-    with suppress(AttributeError, KeyError, TypeError, ValueError):
-        if (
-            reply.status == 424
-            and 400 <= (error := parse_answer(reply.body))["OriginalStatusCode"] < 600
-        ):
-            return Reply(
-                int(error["OriginalStatusCode"]),
-                _JSON,
-                (error.get("OriginalMessage") or "").encode(),
-            )
-    return reply
