@@ -2,6 +2,7 @@
 
 import json
 from functools import partial
+from math import inf
 
 import openai
 import pytest
@@ -23,7 +24,9 @@ async def chat(client, body, stream):
     """What an application sees. A stream is put together by the client library's own code."""
     if stream:
         state = ChatCompletionStreamState()
-        async for chunk in await client.chat.completions.create(**body, **WITH_USAGE):
+        chunks = [c async for c in await client.chat.completions.create(**body, **WITH_USAGE)]
+        # llama.cpp may begin with any choice, and the client must meet them in order.
+        for chunk in sorted(chunks, key=lambda c: c.choices[0].index if c.choices else inf):
             state.handle_chunk(chunk)
         answer = state.current_completion_snapshot
     else:
