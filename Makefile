@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo test test-engine bench docs lint format lock clean
+.PHONY: demo test test-engine test-deploy image bench docs lint format lock clean
 
 demo: .venv/.run  ## Show one answer through the proxy beside many from a simulated engine
 	$(BIN)/detproxy demo
@@ -12,6 +12,17 @@ test: .venv/.dev .tools/bin/redis-server .tools/bin/valkey-server .tools/bin/chr
 
 test-engine: .venv/.dev .tools/bin/llama-server .tools/bin/ollama .tools/smol.gguf  ## Real clients, real llama.cpp and Ollama
 	$(BIN)/pytest -q tests/engine
+
+DEPLOY_TOOLS := helm kubectl kube-apiserver etcd docker-compose prometheus promtool redis-server
+
+test-deploy: .venv/.dev $(DEPLOY_TOOLS:%=.tools/bin/%)  ## Manifests, chart, compose, dashboards, alerts
+	$(BIN)/pytest -q tests/deploy
+
+DOCKER ?= docker
+IMAGE ?= detproxy:$(shell sed -n 's/^__version__ = "\(.*\)"/\1/p' proxy/detproxy/__init__.py)
+
+image:  ## Build and tag the container image
+	$(DOCKER) build -t $(IMAGE) .
 
 bench: .venv/.run .tools/bin/nginx .tools/bin/wrk .tools/bin/redis-server  ## Hits a second, a solo replica's use, upkeep of pins
 	$(BIN)/python -m benchmarks.hits
