@@ -1,0 +1,131 @@
+# docs/alerts.md has a runbook entry for each alert. `namespace` is kept where the scrape sets it.
+# An idle proxy's ratios are 0/0, which passes no threshold. A line after `and` asks for enough
+# events that the ratio means something.
+groups:
+  - name: detproxy
+    rules:
+      # engine_error is left out: it includes the engine's 400 for a caller's own mistake.
+      - alert: DetproxyUnpinnedAnswers
+        expr: |
+          sum by (namespace, job) (rate(detproxy_reasons_total{outcome="unpinned", reason!="engine_error"}[10m]))
+            / sum by (namespace, job) (rate(detproxy_requests_total{outcome=~"hit|collapsed|miss|unpinned"}[10m])) > 0.01
+          and
+          sum by (namespace, job) (increase(detproxy_reasons_total{outcome="unpinned", reason!="engine_error"}[10m])) >= 5
+        for: 15m
+        labels:
+          severity: critical
+        annotations:
+          summary: Answers are going unpinned
+          description: "{{ $value | humanizePercentage }} of pinnable requests to {{ $labels.job }} get an answer that may not repeat."
+          runbook: docs/alerts.md#detproxyunpinnedanswers
+
+      - alert: DetproxyRequestsFailing
+        expr: |
+          sum by (namespace, job) (rate(detproxy_reasons_total{reason=~"unreachable|engine_silent|broken_answer|no_replica|not_pinned|overloaded|store_down|internal"}[5m]))
+            / sum by (namespace, job) (rate(detproxy_requests_total[5m])) > 0.05
+        for: 10m
+        labels:
+          severity: critical
+        annotations:
+          summary: The proxy is answering with its own errors
+          description: "{{ $value | humanizePercentage }} of requests to {{ $labels.job }} fail."
+          runbook: docs/alerts.md#detproxyrequestsfailing
+
+      # Some divergence is normal, and how much depends on the model. So the day before is the measure.
+      - alert: DetproxyDivergenceRising
+        expr: |
+          sum by (namespace, job, backend) (rate(detproxy_audits_total{result="diverged"}[1h]))
+            / sum by (namespace, job, backend) (rate(detproxy_audits_total{result!="failed"}[1h]))
+          - sum by (namespace, job, backend) (rate(detproxy_audits_total{result="diverged"}[1d] offset 1h))
+            / sum by (namespace, job, backend) (rate(detproxy_audits_total{result!="failed"}[1d] offset 1h)) > 0.2
+          and
+          sum by (namespace, job, backend) (increase(detproxy_audits_total{result!="failed"}[1h])) >= 50
+          and
+          sum by (namespace, job, backend) (increase(detproxy_audits_total{result!="failed"}[1d] offset 1h)) >= 50
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: More audits diverge than the day before
+          description: "The share of audits of {{ $labels.backend }} that diverge is up by {{ $value | humanizePercentage }} of all audits."
+          runbook: docs/alerts.md#detproxydivergencerising
+
+      # By instance too, since every sidecar's replica has the same loopback URL.
+      - alert: DetproxyWideDivergence
+        expr: |
+          sum by (namespace, job, instance, backend, replica) (increase(detproxy_wide_divergences_total[1h]))
+            + sum by (namespace, job, instance, backend, replica) (increase(detproxy_audits_total{result="shifted"}[1h])) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: An audit differed by more than rounding
+          description: "{{ $labels.replica }} of {{ $labels.backend }}, audited by {{ $labels.instance }}, may have other weights, another template or a fault."
+          runbook: docs/alerts.md#detproxywidedivergence
+
+      - alert: DetproxyReplicaDistrusted
+        expr: |
+          detproxy_replica_distrusted > 0
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: A replica answers with garbage
+          description: "{{ $labels.replica }} of {{ $labels.backend }} fails the canaries of {{ $labels.instance }}."
+          runbook: docs/alerts.md#detproxyreplicadistrusted
+
+      - alert: DetproxyStrictPoolSaturated
+        expr: |
+          sum by (namespace, job, backend) (rate(detproxy_strict_spills_total[10m]))
+            / sum by (namespace, job, backend) (rate(detproxy_generations_total[10m])) > 0.1
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: Misses spill from the strict pool
+          description: "{{ $value | humanizePercentage }} of generations for {{ $labels.backend }} spill to the shared pool."
+          runbook: docs/alerts.md#detproxystrictpoolsaturated
+
+      - alert: DetproxyStrictQueueFull
+        expr: |
+          sum by (namespace, job) (increase(detproxy_reasons_total{reason="queue_full"}[5m])) > 0
+        for: 10m
+        labels:
+          severity: critical
+        annotations:
+          summary: Strict requests are being refused
+          description: "{{ $labels.job }} answers 429 to requests that cannot spill."
+          runbook: docs/alerts.md#detproxystrictqueuefull
+
+      # An average, so that a store that fails on and off does not keep restarting the wait.
+      - alert: DetproxyStoreFailing
+        expr: |
+          max by (namespace, job) (1 - avg_over_time(detproxy_store_up[5m])) > 0.25
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: The store is failing
+          description: "An instance of {{ $labels.job }} cannot use its store, so its misses go unpinned."
+          runbook: docs/alerts.md#detproxystorefailing
+
+      # Every instance reports the same Redis, hence max. A limit of 0 is no limit.
+      - alert: DetproxyStoreNearlyFull
+        expr: |
+          max by (namespace, job) (detproxy_store_bytes / (detproxy_store_limit_bytes > 0)) > 0.9
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: The store is nearly full
+          description: "The store of {{ $labels.job }} is at {{ $value | humanizePercentage }} of its limit."
+          runbook: docs/alerts.md#detproxystorenearlyfull
+
+      - alert: DetproxyPinsEvicted
+        expr: |
+          max by (namespace, job) (increase(detproxy_evictions_total[30m])) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: The store is evicting pins
+          description: "Requests to {{ $labels.job }} whose pins were evicted can get new answers."
+          runbook: docs/alerts.md#detproxypinsevicted

@@ -1,0 +1,162 @@
+"""The panels about single replicas and instances."""
+
+from scripts.dashboards.grafana import NONE_IS_GOOD, graph, stat
+from scripts.dashboards.promql import (
+    by_replica,
+    events,
+    increase,
+    located,
+    rate,
+    recent,
+    replicas,
+    series,
+    total,
+)
+
+REPLICAS = [
+    [
+        stat(
+            "Down",
+            "Replicas that failed the last probe of some instance.",
+            "short",
+            replicas("replica_up", 0),
+            NONE_IS_GOOD,
+        ),
+        stat(
+            "Ejected",
+            "Replicas that some instance passes over after failed generations.",
+            "short",
+            replicas("replica_ejected", 1),
+            NONE_IS_GOOD,
+        ),
+        stat(
+            "Identity changes",
+            "New model identities in this time range, as the instance that saw most counts "
+            "them. Each starts with no pins.",
+            "short",
+            f"max({increase('identity_changes_total')})",
+        ),
+        stat(
+            "Weight updates",
+            "Weight or adapter updates relayed in this time range. Change `revision` or purge "
+            "after one.",
+            "short",
+            total(increase("weight_updates_total")),
+            ("green", 0.5, "orange"),
+        ),
+    ],
+    [
+        graph(
+            "Health",
+            "1 while every instance finds the replica up, and neither ejects nor distrusts it.",
+            "short",
+            {
+                "{{replica}}": "min by (replica) ("
+                + located(
+                    f"{series('replica_up')} * (1 - {series('replica_ejected')})"
+                    f" * (1 - {series('replica_distrusted')})"
+                )
+                + ")"
+            },
+        ),
+        graph(
+            "Generations",
+            "For pinnable requests, by replica.",
+            "ops",
+            {"{{replica}}": by_replica(rate("generations_total"))},
+        ),
+        graph(
+            "Requests outstanding",
+            "On each replica, relayed ones included.",
+            "short",
+            {"{{replica}}": by_replica(series("replica_outstanding"))},
+        ),
+    ],
+    [
+        graph(
+            "Second tries",
+            "Requests sent again after a broken connection, or sent back by a busy strict replica.",
+            "ops",
+            {
+                "retried": total(rate("retries_total")),
+                "queued again": total(rate("strict_requeues_total")),
+            },
+        ),
+        graph(
+            "Lost commits per $window",
+            "Generations that found a different answer pinned. Their waiting callers got the pin.",
+            "short",
+            {"{{replica}}": by_replica(recent("commits_lost_total"))},
+        ),
+    ],
+]
+
+GUARD = [
+    [
+        graph(
+            "Doubts per $window",
+            "Answers that looked degenerate, by sign. A small model that loops causes some.",
+            "short",
+            {"{{sign}}": total(events("doubts_total"), "sign")},
+            stacked=True,
+            idle="None",
+        ),
+        graph(
+            "Second opinions per $window",
+            "`replaced` is a glitch put right, `confirmed` is the model's own answer, and "
+            "`broken` is a faulty build.",
+            "short",
+            {"{{result}}": total(events("second_opinions_total"), "result")},
+            stacked=True,
+            idle="None",
+        ),
+        graph(
+            "Canaries per $window",
+            "A replica is distrusted from a failed canary until a good one.",
+            "short",
+            {"{{replica}} {{result}}": total(located(events("canaries_total")), "replica, result")},
+            idle="None",
+        ),
+    ],
+]
+
+OURS = f" and on (job, instance) {series('build_info')}"  # other programs have process_* too
+INSTANCES = [
+    [
+        graph(
+            "Processor",
+            "An instance can use about one core. Add instances above the line.",
+            "percentunit",
+            {"{{instance}}": rate("process_cpu_seconds_total") + OURS},
+            line=0.7,
+        ),
+        graph(
+            "Memory",
+            "Each process, and the pins in its memory tier, which stop at half of `limits.memory`.",
+            "bytes",
+            {
+                "{{instance}}": series("process_resident_memory_bytes") + OURS,
+                "{{instance}} pins": series("memory_bytes"),
+            },
+        ),
+    ],
+    [
+        graph(
+            "In progress",
+            "Requests, generations, and the callers who wait on those, over all instances.",
+            "short",
+            {
+                "requests": total(series("requests_in_progress")),
+                "flights": total(series("flights")),
+                "callers on flights": total(series("flight_callers")),
+            },
+        ),
+        graph(
+            "Releases",
+            "Instances by version.",
+            "short",
+            {"{{version}}": total(series("build_info"), "version")},
+            stacked=True,
+        ),
+    ],
+]
