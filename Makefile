@@ -49,6 +49,8 @@ lock: | $(BIN)/python  ## Resolve pyproject.toml into requirements/
 	$(LOCK) pyproject.toml -o requirements/run.txt
 	$(LOCK) --all-extras --group dev -c requirements/run.txt pyproject.toml -o requirements/dev.txt
 	$(LOCK) --group model -c requirements/dev.txt -o requirements/model.txt
+	$(LOCK) --extra sagemaker -c requirements/dev.txt pyproject.toml -o requirements/image.txt
+	echo hatchling | $(LOCK) - -o requirements/build.txt
 
 clean:
 	rm -rf .venv .tools dist
