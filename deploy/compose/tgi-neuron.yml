@@ -1,0 +1,40 @@
+# Both pools as TGI, on one Neuron device each. Set MODEL and MODEL_COMMIT, then:
+#
+#   docker compose -f docker-compose.yml -f deploy/compose/tgi-neuron.yml up
+
+x-tgi: &tgi
+  image: ghcr.io/huggingface/text-generation-inference:3.3.4-neuron
+  environment: [HF_TOKEN, HF_NUM_CORES=2, HF_AUTO_CAST_TYPE=bf16]
+  shm_size: 2gb
+
+services:
+  proxy:
+    environment:
+      DETPROXY_ENGINE: tgi-neuron # a probe cannot tell it from TGI on CUDA
+      DETPROXY_REVISION: neuron:${MODEL:?name a model on Hugging Face}@${MODEL_COMMIT:?name its commit}
+
+  model: !reset null
+
+  # The batch size is compiled into the model, so each pool keeps its own export.
+  shared:
+    <<: *tgi
+    command: >-
+      --model-id ${MODEL} --revision ${MODEL_COMMIT} --port 8080
+      --max-input-tokens 3072 --max-total-tokens 4096 --max-batch-size 4
+    devices: [/dev/neuron0]
+    volumes: !override [neuron-shared:/data]
+    depends_on: !reset null
+
+  strict:
+    <<: *tgi
+    command: >-
+      --model-id ${MODEL} --revision ${MODEL_COMMIT} --port 8080
+      --max-input-tokens 3072 --max-total-tokens 4096 --max-batch-size 1
+      --max-concurrent-requests 1
+    devices: [/dev/neuron1]
+    volumes: !override [neuron-strict:/data]
+    depends_on: !reset null
+
+volumes:
+  neuron-shared:
+  neuron-strict:
