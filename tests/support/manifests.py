@@ -1,0 +1,87 @@
+"""Reading rendered Kubernetes objects as a kubelet would."""
+
+import base64
+
+import yaml
+
+from detproxy.config import load
+from tests.support.process import detproxy
+
+IMAGE_ENV = {"DETPROXY_LISTEN": "0.0.0.0:8400", "DETPROXY_ADMIN": "0.0.0.0:8401"}
+
+
+def parsed(text):
+    return [found for found in yaml.safe_load_all(text) if found]
+
+
+def of_kind(objects, kind):
+    return [found for found in objects if found["kind"] == kind]
+
+
+def pod_of(workload):
+    return workload["spec"]["template"]["spec"]
+
+
+def selected(objects, labels):
+    """The workloads whose pods have these labels."""
+    workloads = of_kind(objects, "Deployment") + of_kind(objects, "StatefulSet")
+    return [
+        w
+        for w in workloads
+        if labels.items() <= w["spec"]["template"]["metadata"]["labels"].items()
+    ]
+
+
+def proxy_of(objects):
+    """The one pod that has a proxy, and that container."""
+    [found] = [
+        (pod, container)
+        for pod in map(pod_of, of_kind(objects, "Deployment"))
+        for container in pod.get("initContainers", []) + pod["containers"]
+        if container["name"] == "detproxy"
+    ]
+    return found
+
+
+def data_of(objects, kind, name):
+    [data] = [o["data"] for o in of_kind(objects, kind) if o["metadata"]["name"] == name]
+    if kind == "Secret":
+        return {key: base64.b64decode(value).decode() for key, value in data.items()}
+    return data
+
+
+async def checked_settings(objects, root):
+    """Passes the proxy's files, variables and arguments through `detproxy check --offline`."""
+    pod, proxy = proxy_of(objects)
+    volumes = {volume["name"]: volume for volume in pod["volumes"]}
+
+    def rooted(text):
+        return text.replace("/etc/detproxy", f"{root}/etc/detproxy")
+
+    for mount in proxy["volumeMounts"]:
+        folder = root / mount["mountPath"].lstrip("/")
+        folder.mkdir(parents=True)
+        match volumes[mount["name"]]:
+            case {"configMap": {"name": name}}:
+                files = data_of(objects, "ConfigMap", name)
+            case {"secret": {"secretName": name}}:
+                files = data_of(objects, "Secret", name)
+            case _:
+                files = {}
+        for name, text in files.items():
+            (folder / name).write_text(rooted(text))
+
+    env = dict(IMAGE_ENV)
+    for variable in proxy["env"]:
+        if "value" in variable:
+            env[variable["name"]] = rooted(variable["value"])
+            continue
+        source = variable["valueFrom"]["secretKeyRef"]
+        secret = data_of(objects, "Secret", source["name"])
+        if source["key"] in secret or not source["optional"]:
+            env[variable["name"]] = secret[source["key"]]
+
+    _, *flags = proxy.get("args", ["serve"])
+    done = await detproxy("check", "--offline", *flags, env=env)
+    assert (done.returncode, done.stdout) == (0, "settings: valid\n"), done.stderr
+    return load({}, env, root / env["DETPROXY_CONFIG"])
