@@ -1,0 +1,262 @@
+# For `promtool test rules`. Samples are a minute apart. A case with no exp_alerts expects silence.
+# The job "bad" should fire, and the other jobs of its group should not.
+rule_files: [../../deploy/helm/detproxy/rules/alerts.yaml]
+evaluation_interval: 1m
+tests:
+  # Callers' own mistakes, a short burst and an idle proxy are no cause.
+  - interval: 1m
+    input_series:
+      - series: detproxy_requests_total{job="bad", outcome="hit"}
+        values: 0+90x40
+      - series: detproxy_requests_total{job="bad", outcome="unpinned"}
+        values: 0+10x40
+      - series: detproxy_requests_total{job="bad", outcome="bypass"}
+        values: 0+900x40
+      - series: detproxy_reasons_total{job="bad", outcome="unpinned", reason="cut"}
+        values: 0+10x40
+      - series: detproxy_requests_total{job="mistakes", outcome="unpinned"}
+        values: 0+10x40
+      - series: detproxy_reasons_total{job="mistakes", outcome="unpinned", reason="engine_error"}
+        values: 0+10x40
+      - series: detproxy_requests_total{job="burst", outcome="unpinned"}
+        values: 0x10 50x30
+      - series: detproxy_reasons_total{job="burst", outcome="unpinned", reason="lease_lost"}
+        values: 0x10 50x30
+      - series: detproxy_requests_total{job="idle", outcome="unpinned"}
+        values: 7x40
+      - series: detproxy_reasons_total{job="idle", outcome="unpinned", reason="cut"}
+        values: 7x40
+    alert_rule_test:
+      - {alertname: DetproxyUnpinnedAnswers, eval_time: 10m}
+      - alertname: DetproxyUnpinnedAnswers
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: bad}
+            exp_annotations:
+              summary: Answers are going unpinned
+              description: 10% of pinnable requests to bad get an answer that may not repeat.
+              runbook: docs/alerts.md#detproxyunpinnedanswers
+
+  # Callers who hang up are no failure.
+  - interval: 1m
+    input_series:
+      - series: detproxy_requests_total{job="bad", outcome="hit"}
+        values: 0+80x20
+      - series: detproxy_requests_total{job="bad", outcome="error"}
+        values: 0+20x20
+      - series: detproxy_reasons_total{job="bad", outcome="error", reason="unreachable"}
+        values: 0+20x20
+      - series: detproxy_requests_total{job="impatient", outcome="error"}
+        values: 0+20x20
+      - series: detproxy_reasons_total{job="impatient", outcome="error", reason="caller_left"}
+        values: 0+20x20
+    alert_rule_test:
+      - {alertname: DetproxyRequestsFailing, eval_time: 5m}
+      - alertname: DetproxyRequestsFailing
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: bad}
+            exp_annotations:
+              summary: The proxy is answering with its own errors
+              description: 20% of requests to bad fail.
+              runbook: docs/alerts.md#detproxyrequestsfailing
+
+  # High but steady divergence is normal, and a handful of audits proves nothing.
+  - interval: 1m
+    input_series:
+      - series: detproxy_audits_total{job="bad", backend="m", result="same"}
+        values: 0+9x180 1624+4x60
+      - series: detproxy_audits_total{job="bad", backend="m", result="diverged"}
+        values: 0+1x180 186+6x60
+      - series: detproxy_audits_total{job="steady", backend="m", result="same"}
+        values: 0+4x240
+      - series: detproxy_audits_total{job="steady", backend="m", result="diverged"}
+        values: 0+6x240
+      - series: detproxy_audits_total{job="few", backend="m", result="same"}
+        values: 0+1x180 180x60
+      - series: detproxy_audits_total{job="few", backend="m", result="diverged"}
+        values: 0x180 0+0.1x60
+    alert_rule_test:
+      - {alertname: DetproxyDivergenceRising, eval_time: 3h}
+      - alertname: DetproxyDivergenceRising
+        eval_time: 4h
+        exp_alerts:
+          - exp_labels: {severity: warning, job: bad, backend: m}
+            exp_annotations:
+              summary: More audits diverge than the day before
+              description: The share of audits of m that diverge is up by 50% of all audits.
+              runbook: docs/alerts.md#detproxydivergencerising
+
+  # One wide margin fires for an hour. Near ties do not.
+  - interval: 1m
+    input_series:
+      - series: detproxy_wide_divergences_total{job="bad", instance="a", backend="m", replica="r"}
+        values: 0x10 1x80
+      - series: detproxy_audits_total{job="bad", result="shifted", instance="a", backend="m", replica="r"}
+        values: 0x90
+      - series: detproxy_wide_divergences_total{job="ties", instance="a", backend="m", replica="r"}
+        values: 0x90
+      - series: detproxy_audits_total{job="ties", result="shifted", instance="a", backend="m", replica="r"}
+        values: 0x90
+      - series: detproxy_audits_total{job="ties", result="diverged", instance="a", backend="m", replica="r"}
+        values: 0+5x90
+    alert_rule_test:
+      - {alertname: DetproxyWideDivergence, eval_time: 5m}
+      - {alertname: DetproxyWideDivergence, eval_time: 80m}
+      - alertname: DetproxyWideDivergence
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: bad, instance: a, backend: m, replica: r}
+            exp_annotations:
+              summary: An audit differed by more than rounding
+              description: r of m, audited by a, may have other weights, another template or a fault.
+              runbook: docs/alerts.md#detproxywidedivergence
+
+  # So does one shift.
+  - interval: 1m
+    input_series:
+      - series: detproxy_wide_divergences_total{job="bad", instance="a", backend="m", replica="r"}
+        values: 0x20
+      - series: detproxy_audits_total{job="bad", result="shifted", instance="a", backend="m", replica="r"}
+        values: 0x10 1x10
+    alert_rule_test:
+      - alertname: DetproxyWideDivergence
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: bad, instance: a, backend: m, replica: r}
+            exp_annotations:
+              summary: An audit differed by more than rounding
+              description: r of m, audited by a, may have other weights, another template or a fault.
+              runbook: docs/alerts.md#detproxywidedivergence
+
+  # A replica that soon passes its canary again wakes nobody.
+  - interval: 1m
+    input_series:
+      - series: detproxy_replica_distrusted{job="bad", instance="a", backend="m", replica="r"}
+        values: 0x2 1x5 0x5
+      - series: detproxy_replica_distrusted{job="brief", instance="a", backend="m", replica="r"}
+        values: 0x5 1 0x5
+    alert_rule_test:
+      - {alertname: DetproxyReplicaDistrusted, eval_time: 2m}
+      - {alertname: DetproxyReplicaDistrusted, eval_time: 12m}
+      - alertname: DetproxyReplicaDistrusted
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: bad, instance: a, backend: m, replica: r}
+            exp_annotations:
+              summary: A replica answers with garbage
+              description: r of m fails the canaries of a.
+              runbook: docs/alerts.md#detproxyreplicadistrusted
+
+  # A few spills are the design.
+  - interval: 1m
+    input_series:
+      - series: detproxy_strict_spills_total{job="bad", backend="m"}
+        values: 0+25x30
+      - series: detproxy_generations_total{job="bad", backend="m", pool="shared"}
+        values: 0+25x30
+      - series: detproxy_generations_total{job="bad", backend="m", pool="strict"}
+        values: 0+75x30
+      - series: detproxy_strict_spills_total{job="roomy", backend="m"}
+        values: 0+2x30
+      - series: detproxy_generations_total{job="roomy", backend="m", pool="strict"}
+        values: 0+100x30
+    alert_rule_test:
+      - {alertname: DetproxyStrictPoolSaturated, eval_time: 10m}
+      - alertname: DetproxyStrictPoolSaturated
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: bad, backend: m}
+            exp_annotations:
+              summary: Misses spill from the strict pool
+              description: 25% of generations for m spill to the shared pool.
+              runbook: docs/alerts.md#detproxystrictpoolsaturated
+
+  # One burst of refusals passes.
+  - interval: 1m
+    input_series:
+      - series: detproxy_reasons_total{job="bad", reason="queue_full"}
+        values: 0+3x20
+      - series: detproxy_reasons_total{job="burst", reason="queue_full"}
+        values: 0x12 40x8
+    alert_rule_test:
+      - {alertname: DetproxyStrictQueueFull, eval_time: 5m}
+      - alertname: DetproxyStrictQueueFull
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: bad}
+            exp_annotations:
+              summary: Strict requests are being refused
+              description: bad answers 429 to requests that cannot spill.
+              runbook: docs/alerts.md#detproxystrictqueuefull
+
+  # A store that fails on and off for one instance fires. A failover does not.
+  - interval: 1m
+    input_series:
+      - series: detproxy_store_up{job="bad", instance="a"}
+        values: 1x10 0 1 0 1 0 1 0 1
+      - series: detproxy_store_up{job="bad", instance="b"}
+        values: 1x18
+      - series: detproxy_store_up{job="failover", instance="a"}
+        values: 1x14 0 1x3
+    alert_rule_test:
+      - {alertname: DetproxyStoreFailing, eval_time: 10m}
+      - alertname: DetproxyStoreFailing
+        eval_time: 17m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: bad}
+            exp_annotations:
+              summary: The store is failing
+              description: An instance of bad cannot use its store, so its misses go unpinned.
+              runbook: docs/alerts.md#detproxystorefailing
+
+  # Two instances do not fill a store twice, and one with no limit is never full.
+  - interval: 1m
+    input_series:
+      - series: detproxy_store_bytes{job="bad", instance="a"}
+        values: 95x20
+      - series: detproxy_store_limit_bytes{job="bad", instance="a"}
+        values: 100x20
+      - series: detproxy_store_bytes{job="half", instance="a"}
+        values: 50x20
+      - series: detproxy_store_limit_bytes{job="half", instance="a"}
+        values: 100x20
+      - series: detproxy_store_bytes{job="half", instance="b"}
+        values: 50x20
+      - series: detproxy_store_limit_bytes{job="half", instance="b"}
+        values: 100x20
+      - series: detproxy_store_bytes{job="unlimited", instance="a"}
+        values: 95x20
+      - series: detproxy_store_limit_bytes{job="unlimited", instance="a"}
+        values: 0x20
+    alert_rule_test:
+      - {alertname: DetproxyStoreNearlyFull, eval_time: 10m}
+      - alertname: DetproxyStoreNearlyFull
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: bad}
+            exp_annotations:
+              summary: The store is nearly full
+              description: The store of bad is at 95% of its limit.
+              runbook: docs/alerts.md#detproxystorenearlyfull
+
+  # Old evictions and a restart are no news.
+  - interval: 1m
+    input_series:
+      - series: detproxy_evictions_total{job="bad", instance="a"}
+        values: 0x10 4x50
+      - series: detproxy_evictions_total{job="bad", instance="b"}
+        values: 0x10 4x50
+      - series: detproxy_evictions_total{job="restarted", instance="a"}
+        values: 9x10 0x50
+    alert_rule_test:
+      - {alertname: DetproxyPinsEvicted, eval_time: 5m}
+      - {alertname: DetproxyPinsEvicted, eval_time: 50m}
+      - alertname: DetproxyPinsEvicted
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: bad}
+            exp_annotations:
+              summary: The store is evicting pins
+              description: Requests to bad whose pins were evicted can get new answers.
+              runbook: docs/alerts.md#detproxypinsevicted
