@@ -1,7 +1,7 @@
 """Builds and closes a whole proxy, for `serve`, the demo and tests alike."""
 
 import resource
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 
@@ -21,6 +21,7 @@ from detproxy.server.drain import Drain
 from detproxy.server.gateway import Gateway
 from detproxy.server.inspector import Inspector
 from detproxy.server.ports import listening
+from detproxy.server.recipient import Recipient
 from detproxy.server.token import admin_token
 from detproxy.stores import store_at
 from detproxy.stores.pins import Pins
@@ -29,6 +30,14 @@ from detproxy.tasks import Tasks
 _LAST_WORDS = 0.1  # seconds that handlers get, twice, once the proxy is closing
 _IDLE_CALLER = 75  # longer than load balancers keep an idle connection
 _HEADER_SIZE = 2**16  # aiohttp's 8 KiB is too little for some tokens
+
+
+@dataclass(frozen=True)
+class Private:
+    """A proxy for one command. It evicts nothing, and if it is frozen it generates nothing."""
+
+    frozen: bool
+    observe: Callable[[Recipient], None]
 
 
 @dataclass
@@ -60,14 +69,17 @@ class Proxy:
 
 
 @asynccontextmanager
-async def running(settings: Settings) -> AsyncIterator[Proxy]:
+async def running(settings: Settings, private: Private | None = None) -> AsyncIterator[Proxy]:
     """Raises `SettingsError` or `StoreError` if it cannot start."""
     _allow_many_sockets()
     async with AsyncExitStack() as stack:
         metrics, tasks = Metrics(), Tasks()
-        store = store_at(settings.store, settings.limits.store, settings.store_password)
+        frozen = private is not None and private.frozen
+        store = store_at(
+            settings.store, None if private else settings.limits.store, settings.store_password
+        )
         stack.push_async_callback(store.close)
-        await store.open()
+        await store.open(create=not frozen)
         router = Router(settings, metrics, tasks)
         stack.push_async_callback(router.close)
         stack.push_async_callback(tasks.close)
@@ -77,7 +89,9 @@ async def running(settings: Settings) -> AsyncIterator[Proxy]:
         flights = Flights(pins, Services(canaries, settings.limits, metrics), tasks)
         stack.push_async_callback(flights.stop)  # while they can still release their leases
         auditor = Auditor(settings, metrics, tasks)
-        gateway = Gateway(Planner(router, settings), pins, flights, auditor, settings, metrics)
+        planner = Planner(router, settings, frozen=frozen)
+        gateway = Gateway(planner, pins, flights, auditor, settings, metrics)
+        gateway.observe = private.observe if private else None
         drain = Drain(gateway, flights, settings.timeouts.drain)
         proxy = Proxy(router, drain, _main_port(gateway))
 
@@ -88,7 +102,8 @@ async def running(settings: Settings) -> AsyncIterator[Proxy]:
         app = admin_app(token, metrics, proxy.unready, drain, inspector)
         admin = web.AppRunner(app, access_log=None, shutdown_timeout=_LAST_WORDS)
         proxy.admin_url = await stack.enter_async_context(listening(admin, settings.admin, "admin"))
-        tasks.spawn(pins.watch())
+        if not frozen:  # its file may be read-only, and must not change
+            tasks.spawn(pins.watch())
         await router.start()
         proxy.url = await stack.enter_async_context(
             listening(proxy.main, settings.listen, "listen")

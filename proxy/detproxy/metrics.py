@@ -74,6 +74,7 @@ class Metrics:
         self._reasons = counter(
             "reasons", "Why requests were relayed, left unpinned or refused.", "outcome", "reason"
         )
+        self.list_items = counter("list_items", "The prompts of requests with a list.", "outcome")
         self.in_progress = gauge("requests_in_progress", "Requests that are being answered.")
         self.flights = gauge("flights", "Flights in progress.")
         self.flight_callers = gauge("flight_callers", "Callers who are waiting on a flight.")

@@ -51,7 +51,7 @@ class Bypass(Reason):
         "embeddings",
         "Embeddings are pinned only if marked `pin`: one ingestion could evict every answer.",
     )
-    PROMPT_LIST = "prompt_list", "The request has several prompts."
+    PROMPT_LIST = "prompt_list", "The request streams the answers to several prompts."
 
 
 class Unpinned(Reason):
@@ -96,8 +96,12 @@ class Refusal(Reason):
     BAD_REQUEST = "bad_request", "The request, or its `X-Determinism` header, is not valid."
     NOT_PINNABLE = "not_pinnable", "The request is marked `require` and is not pinnable."
     SLOW_UPLOAD = "slow_upload", "The body did not arrive within `timeouts.client`."
-    NO_PIN = "no_pin", "The request is marked `only-pinned` and has no pin."
+    NO_PIN = (
+        "no_pin",
+        "The request has no pin, and is marked `only-pinned` or part of a frozen run.",
+    )
     BODY_TOO_LARGE = "body_too_large", "The body is larger than `limits.body`."
+    TOO_MANY_PROMPTS = "too_many_prompts", "The list has more prompts than `limits.prompts` allows."
     NOT_PINNED = "not_pinned", "The request is marked `require` and its answer was not pinned."
     UNREACHABLE = "unreachable", "No replica could be reached."
     ENGINE_SILENT = "engine_silent", "The engine did not answer in time."
@@ -118,6 +122,7 @@ _STATUS = {
     Refusal.SLOW_UPLOAD: 408,
     Refusal.NO_PIN: 412,
     Refusal.BODY_TOO_LARGE: 413,
+    Refusal.TOO_MANY_PROMPTS: 413,
     Refusal.QUEUE_FULL: 429,
     Refusal.CALLER_LEFT: 499,
     Refusal.INTERNAL: 500,

@@ -1,26 +1,41 @@
 """Who may share a pin. A hit skips the engine's own check of credentials."""
 
-from dataclasses import dataclass
+import re
+from collections.abc import Iterable, Mapping
 
 from detproxy.answers.key import digest
 from detproxy.dialects.answer import Headers
 
 CREDENTIAL_HEADERS = ("authorization", "x-api-key", "api-key")
+_SCHEME = re.compile(r"\Abearer +", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
 class Scope:
-    rule: str  # credentials, shared or header:NAME
+    def __init__(self, rule: str, tenants: Mapping[str, Iterable[str]] | None = None) -> None:
+        self._rule = rule  # credentials, shared or header:NAME
+        # By digest, so that the time of a lookup says nothing about a key.
+        self._tenants = {
+            digest(key): name for name, keys in (tenants or {}).items() for key in keys
+        }
 
     @property
     def headers(self) -> tuple[str, ...]:
-        if self.rule == "credentials":
+        if self._rule == "credentials":
             return CREDENTIAL_HEADERS
-        return () if self.rule == "shared" else (self.rule.removeprefix("header:"),)
+        return () if self._rule == "shared" else (self._rule.removeprefix("header:"),)
 
     def of(self, headers: Headers) -> str:
-        """The digest of a caller's scope."""
-        return digest(self.rule, select(headers, self.headers))
+        """The digest of a caller's scope. It is a tenant's only if all of its credentials are."""
+        given = select(headers, self.headers)
+        owners = {self._tenants.get(digest(_SCHEME.sub("", value))) for _, value in given}
+        if len(owners) == 1 and (tenant := owners.pop()):
+            return digest("tenant", tenant)
+        return digest(self._rule, given)
+
+    def describe(self, scope: str) -> str:
+        known = {digest("tenant", name): f"tenant {name}" for name in self._tenants.values()}
+        known |= {Scope("shared").of(()): "shared", Scope("credentials").of(()): "no credentials"}
+        return known.get(scope, f"credentials or a header, with the digest {scope[:12]}")
 
 
 def select(headers: Headers, names: tuple[str, ...]) -> Headers:

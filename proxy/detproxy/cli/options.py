@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import click
 
-from detproxy.config import Settings, SettingsError, load
+from detproxy.config import Settings, SettingsError, Strict, load
 from detproxy.config.values import SAGEMAKER
 from detproxy.engines import ENGINES
 
@@ -69,3 +69,13 @@ def with_engine(settings: Settings) -> Settings:
 def private_ports() -> dict[str, Any]:
     """Flags for a proxy that serves one command, and leaves no token behind."""
     return {"listen": "127.0.0.1:0", "admin": "127.0.0.1:0", "admin_token": secrets.token_hex()}
+
+
+def without_engine(settings: Settings) -> Settings:
+    """Settings that make the same keys, and contact no engine."""
+    for backend in settings.all_backends:
+        if backend.engine == "auto" or not backend.revision:
+            raise SettingsError("with no engine to ask, give both --engine and --revision")
+    alone = {"upstream": (), "strict": Strict()}
+    backends = tuple(backend.model_copy(update=alone) for backend in settings.backends)
+    return settings.model_copy(update=alone | {"backends": backends})

@@ -1,5 +1,7 @@
 """Every setting, with its default. docs/configuration.md gives their meaning."""
 
+import os
+from itertools import combinations
 from pathlib import Path
 from typing import Annotated, Self
 
@@ -36,6 +38,7 @@ class Limits(Section):
     body: Size = 64 * MIB
     answer: Size = 16 * MIB
     requests: PositiveInt = 4096
+    prompts: PositiveInt = 2048
     bodies: Size = 512 * MIB
     memory: Size = 256 * MIB
     store: Size = 10 * GIB
@@ -97,6 +100,25 @@ class BackendSettings(Section):
         return read_secret(self.api_key_file) if self.api_key_file else self.api_key
 
 
+class Tenant(Section):
+    key_files: Several[Path] = ()
+    key_variables: Several[str] = ()
+
+    def keys(self) -> list[str]:
+        found = [key for path in self.key_files for key in values.read_secrets(path)]
+        for name in self.key_variables:
+            if not (key := os.environ.get(name, "").strip()):
+                raise ValueError("one of its key_variables is not set")  # perhaps a key by mistake
+            found.append(key)
+        return found
+
+    @model_validator(mode="after")
+    def _has_keys(self) -> Self:
+        if not self.keys():
+            raise ValueError("give its keys in key_files or key_variables")
+        return self
+
+
 class Settings(BackendSettings):
     backends: tuple[BackendSettings, ...] = ()
     listen: values.Listen = Address("127.0.0.1", 8400)
@@ -109,6 +131,7 @@ class Settings(BackendSettings):
     store_password: Secret | None = Field(None, repr=False)
     ttl: Duration | None = None
     scope: values.ScopeRule = "credentials"
+    tenants: dict[str, Tenant] = Field(default_factory=dict)
     determinism: values.Directives = frozenset()
     audit_rate: Annotated[float, Field(ge=0, le=1)] = 0.01
     audit_margin: PositiveFloat = 1
@@ -120,6 +143,18 @@ class Settings(BackendSettings):
     @property
     def all_backends(self) -> tuple[BackendSettings, ...]:
         return self.backends or (self,)
+
+    def tenant_keys(self) -> dict[str, set[str]]:
+        return {name: set(tenant.keys()) for name, tenant in self.tenants.items()}
+
+    @model_validator(mode="after")
+    def _tenants_are_distinct(self) -> Self:
+        if self.tenants and self.scope != "credentials":
+            raise ValueError("tenants: they need the scope `credentials`")
+        for (one, keys), (other, others) in combinations(self.tenant_keys().items(), 2):
+            if keys & others:
+                raise ValueError(f"tenants: {one} and {other} have a key in common")
+        return self
 
     @model_validator(mode="after")
     def _backends_are_distinct(self) -> Self:

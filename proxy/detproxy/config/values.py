@@ -35,13 +35,20 @@ def state_directory() -> Path:
     return Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state").expanduser() / "detproxy"
 
 
-def read_secret(path: Path) -> str:
+def read_secrets(path: Path) -> list[str]:
     try:
-        return _secret(path.read_text(encoding="utf-8-sig"))
+        lines = path.read_text(encoding="utf-8-sig").split("\n")
+        return [_secret(line) for line in lines if line.strip()]
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
     except ValueError:
-        raise ValueError(f"{path} must hold one line of printable ASCII") from None
+        raise ValueError(f"{path} must hold printable ASCII") from None
+
+
+def read_secret(path: Path) -> str:
+    if len(found := read_secrets(path)) != 1:
+        raise ValueError(f"{path} must hold one line")
+    return found[0]
 
 
 def one_of(value: object, accepted: Iterable[str]) -> str:

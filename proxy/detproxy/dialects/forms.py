@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
+from detproxy.dialects import lists
 from detproxy.dialects.answer import Answer, Form, Reply
 from detproxy.dialects.base import Dialect
 from detproxy.dialects.documents import Json, parse_answer, serialise
@@ -36,6 +37,12 @@ def render(dialect: Dialect, reply: Reply, form: Form) -> Reply:
     with suppress(Broken), _shape_checked():
         reply = replace(reply, body=serialise(dialect.plain_document(document(dialect, reply))))
     return reply
+
+
+def joined(replies: list[Reply]) -> bytes:
+    """The unary answers to a list's prompts, as one."""
+    with _shape_checked():
+        return serialise(lists.join([_unless_error(parse_answer(r.body)) for r in replies]))
 
 
 def error_reply(dialect: Dialect, event: Json) -> Reply:

@@ -178,7 +178,7 @@ class Completions(OpenAI):
     def prompts(self, body: Json) -> list[Any]:
         """The request's prompts. A list that holds a token id is one prompt."""
         prompt = body.get("prompt")
-        if isinstance(prompt, list) and prompt and all(isinstance(p, str | list) for p in prompt):
+        if isinstance(prompt, list) and prompt and all(map(_is_one_prompt, prompt)):
             return prompt
         return [prompt]
 
@@ -225,6 +225,11 @@ def _text(value: object) -> str:
     if value is None:
         return ""
     return value if isinstance(value, str) else serialise(value).decode()
+
+
+def _is_one_prompt(item: object) -> bool:
+    ids = isinstance(item, list) and any(type(token) is int for token in item)
+    return ids or isinstance(item, str)
 
 
 def _stream_options(body: Json) -> Json:

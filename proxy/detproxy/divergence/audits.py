@@ -14,6 +14,7 @@ from detproxy.config import Settings
 from detproxy.dialects import forms
 from detproxy.dialects.answer import Answer
 from detproxy.dialects.documents import Json, parse_request, serialise
+from detproxy.engines.base import Decoding
 from detproxy.metrics import Metrics
 from detproxy.pinning.plan import Plan
 from detproxy.pinning.upstream import ask
@@ -56,7 +57,9 @@ class Auditor:
             if error.reason is Refusal.NO_REPLICA:
                 return  # a caller of another instance has it
             found = Comparison(Result.FAILED)
-        if found.split and not plan.greedy:  # a draw can pick a token of any rank
+        if (
+            found.split and plan.decoding is not Decoding.GREEDY
+        ):  # a draw can pick a token of any rank
             found = replace(found, split=replace(found.split, margin=None))
         if replica in dispatcher.backend.replicas:
             self._count(found, replica)

@@ -3,45 +3,44 @@
 from urllib.parse import unquote
 
 from detproxy.answers.directives import Directive, parse_directives
-from detproxy.answers.key import KeyParts, canonical_body, digest, request_digest
 from detproxy.answers.scope import Scope, select
 from detproxy.config import Settings
-from detproxy.dialects.answer import Headers
 from detproxy.dialects.base import Dialect
 from detproxy.dialects.documents import Json, parse_request
-from detproxy.dialects.openai import CHAT
+from detproxy.dialects.openai import CHAT, COMPLETIONS
 from detproxy.engines import ENGINES
-from detproxy.engines.base import SAGEMAKER_SESSION, SAGEMAKER_TARGETS, Decoding, Engine
-from detproxy.engines.classify import classify
+from detproxy.engines.base import SAGEMAKER_SESSION, SAGEMAKER_TARGETS
 from detproxy.pinning.index import Index
-from detproxy.pinning.plan import Plan, Relay
-from detproxy.reasons import Bypass, Refusal, Refused, Unpinned
+from detproxy.pinning.keying import SALT, plan_for
+from detproxy.pinning.plan import Plan, PromptList, Relay
+from detproxy.reasons import Bypass, Refusal, Refused
 from detproxy.routing.backend import Backend
 from detproxy.routing.dispatch import Dispatcher
 from detproxy.routing.router import Router
 from detproxy.routing.transport import Call
 
 DETERMINISM = "x-determinism"
-SALT = "x-determinism-salt"
 _ENCODING = "content-encoding"
 
 
 class Planner:
-    def __init__(self, router: Router, settings: Settings) -> None:
+    def __init__(self, router: Router, settings: Settings, *, frozen: bool = False) -> None:
         self.router = router
-        self._scope = Scope(settings.scope)
+        self.scope = Scope(settings.scope, settings.tenant_keys())
+        self._most_prompts = settings.limits.prompts
+        self._frozen = frozen
         self._defaults = settings.determinism
         self._index = Index(settings.limits.memory // 2)
         self.awaits_engine = True
         self._forget()
         router.on_change(self._forget)
-        # Every header that a plan depends on. `_plan` is shown no other.
-        self._counted = frozenset((DETERMINISM, SALT, _ENCODING, *self._scope.headers)).union(
+        # Every header that a plan depends on. Keys are made from no other.
+        self._counted = frozenset((DETERMINISM, SALT, _ENCODING, *self.scope.headers)).union(
             (*SAGEMAKER_TARGETS, SAGEMAKER_SESSION),
             *(engine.key_headers + engine.state_headers for engine in ENGINES.values()),
         )
 
-    def plan(self, call: Call) -> Plan | Relay:
+    def plan(self, call: Call) -> Plan | PromptList | Relay:
         """Raises `Refused` if the request's directives cannot be met."""
         if call.method != "POST":
             model = unquote(call.path.removeprefix("/v1/models/"))
@@ -49,7 +48,7 @@ class Planner:
         headers = tuple([header for header in call.headers if header[0].lower() in self._counted])
         if known := self._index.get(call.target, headers, call.body):
             return known
-        plan = self._plan(call._replace(headers=headers))
+        plan = self._plan(call, call._replace(headers=headers))
         if isinstance(plan, Plan):
             self._index.put(call.target, headers, call.body, plan)
         return plan
@@ -75,92 +74,33 @@ class Planner:
         self._index.clear()
         self.awaits_engine = not all(backend.identified for backend in self.router.backends)
 
-    def _plan(self, call: Call) -> Plan | Relay:
-        encodings = {value.lower() for _, value in select(call.headers, (_ENCODING,))}
+    def _plan(self, call: Call, counted: Call) -> Plan | PromptList | Relay:
+        encodings = {value.lower() for _, value in select(counted.headers, (_ENCODING,))}
         body = parse_request(call.body) if encodings <= {"identity"} else None
         dispatcher = self.router.choose(body and body.get("model"))
         if not _is_generation(dispatcher.backend, call.path):
             return Relay(dispatcher, Bypass.ROUTE)
-        directives = self._directives(call)
-        plan = self._pinnable(dispatcher, call, body, directives)
-        if isinstance(plan, Plan):
-            return plan
-        why = f"It is {plan}: {plan.meaning}"
-        if Directive.REQUIRE in directives:
-            # An engine that is not there yet is no fault of the request.
-            raise Refused(Refusal.NOT_PINNABLE, why, 503 if plan is Bypass.UNIDENTIFIED else None)
-        if Directive.ONLY_PINNED in directives:
-            raise Refused(Refusal.NO_PIN, why)
-        engine = dispatcher.backend.engine
-        dialect = engine.dialect(call.path, body) if engine and body else None
-        return Relay(
-            dispatcher, plan, dialect if dialect and dialect.form(body or {}).stream else None
-        )
+        directives = self._directives(counted)
+        if Directive.OFF in directives or body is None:
+            reason = Bypass.OFF if Directive.OFF in directives else Bypass.UNPARSEABLE
+            return _relay(dispatcher, call, body or {}, directives, reason)
+        plan = plan_for(counted, body, directives, dispatcher, self.scope)
+        if plan is Bypass.PROMPT_LIST and not body.get("stream"):
+            prompts = COMPLETIONS.prompts(body)
+            plan = plan_for(counted, body | {"prompt": ""}, directives, dispatcher, self.scope)
+            if isinstance(plan, Plan):
+                if len(prompts) > self._most_prompts:
+                    raise Refused(Refusal.TOO_MANY_PROMPTS, f"That is {self._most_prompts}.")
+                return PromptList(call, body, prompts)
+        return plan if isinstance(plan, Plan) else _relay(dispatcher, call, body, directives, plan)
 
     def _directives(self, call: Call) -> frozenset[Directive]:
         values = [value for _, value in select(call.headers, (DETERMINISM,))]
         try:
-            return parse_directives(",".join(values)) or self._defaults
+            given = parse_directives(",".join(values)) or self._defaults
         except ValueError as error:
             raise Refused(Refusal.BAD_REQUEST, f"In X-Determinism, {error}.") from None
-
-    def _pinnable(
-        self,
-        dispatcher: Dispatcher,
-        call: Call,
-        body: Json | None,
-        directives: frozenset[Directive],
-    ) -> Plan | Bypass:
-        backend = dispatcher.backend
-        if Directive.OFF in directives:
-            return Bypass.OFF
-        if body is None:
-            return Bypass.UNPARSEABLE
-        if not (engine := backend.engine) or not (identity := backend.identity(engine.model(body))):
-            return Bypass.UNIDENTIFIED
-        if not (dialect := engine.dialect(call.path, body)):
-            return Bypass.UNPARSEABLE
-        names = {name.lower() for name, _ in call.headers}
-        defaults = backend.description.defaults if backend.description else {}
-        decoding = classify(engine, dialect, body, names, defaults)
-        if isinstance(decoding, Bypass):
-            return decoding
-        if decoding is Decoding.SAMPLED and Directive.PIN not in directives:
-            return Bypass.SAMPLED
-        canonical = canonical_body(dialect, body, decoding)
-        if not dialect.generates and Directive.PIN not in directives:
-            return Bypass.EMBEDDINGS
-        headers = _output_headers(engine, call)
-        parts = KeyParts(
-            identity,
-            self._scope.of(call.headers),
-            digest(*(value for _, value in select(call.headers, (SALT,)) if value)),
-            request_digest(dialect, body, canonical, call.query, headers),
-        )
-        form, choices = dialect.form(body), dialect.choices(body)
-        model, unpinned = engine.model(body), None
-        if engine.garbles_in_batches(dialect, body):
-            if backend.has_strict:
-                directives |= {Directive.STRICT}
-            elif directives.isdisjoint({Directive.PIN, Directive.STRICT}):
-                unpinned = Unpinned.BATCHED_PREFILL
-        # A forced pin would differ on every run, and `only-pinned` promises no generation.
-        forced = decoding is Decoding.SAMPLED or not dialect.generates
-        audited = not forced and Directive.ONLY_PINNED not in directives
-        return Plan(
-            dispatcher,
-            parts.key(),
-            parts,
-            model,
-            engine,
-            dialect,
-            form,
-            choices,
-            directives,
-            unpinned,
-            audited,
-            greedy=decoding is Decoding.GREEDY,
-        )
+        return given - {Directive.OFF} | {Directive.ONLY_PINNED} if self._frozen else given
 
 
 def _is_generation(backend: Backend, path: str) -> bool:
@@ -168,8 +108,15 @@ def _is_generation(backend: Backend, path: str) -> bool:
     return any(engine.dialects(path) for engine in engines)
 
 
-def _output_headers(engine: Engine, call: Call) -> Headers:
-    targets = select(call.headers, SAGEMAKER_TARGETS)
-    # Those are read on one route alone, and a path that is not in the table names a model.
-    place = ((":path", call.path),) if targets or call.path not in engine.routes else ()
-    return select(call.headers, engine.key_headers) + targets + place
+def _relay(
+    dispatcher: Dispatcher, call: Call, body: Json, directives: frozenset[Directive], reason: Bypass
+) -> Relay:
+    why = f"It is {reason}: {reason.meaning}"
+    if Directive.REQUIRE in directives:
+        # An engine that is not there yet is no fault of the request.
+        raise Refused(Refusal.NOT_PINNABLE, why, 503 if reason is Bypass.UNIDENTIFIED else None)
+    if Directive.ONLY_PINNED in directives:
+        raise Refused(Refusal.NO_PIN, why)
+    engine = dispatcher.backend.engine
+    dialect = engine.dialect(call.path, body) if engine else None
+    return Relay(dispatcher, reason, dialect if dialect and dialect.form(body).stream else None)

@@ -103,6 +103,8 @@ class Placement:
 
     def _nowhere(self, *, strict: bool) -> Refused:
         named = self._backend.has_strict if strict else self._backend.has_shared
+        if not (self._backend.has_shared or self._backend.has_strict):
+            return Refused(Refusal.UNREACHABLE, "This run is frozen.")
         if named and not any(replica.strict == strict for replica in self._backend.replicas):
             return Refused(Refusal.UNREACHABLE, "Its name does not resolve.")
         return Refused(Refusal.NO_REPLICA)

@@ -9,9 +9,10 @@ from aiohttp.http import HttpProcessingError
 from detproxy.config import Settings
 from detproxy.dialects.answer import Headers, Reply
 from detproxy.dialects.base import Dialect
-from detproxy.dialects.documents import Json, serialise
-from detproxy.reasons import Outcome, Reason, Refusal, Refused
+from detproxy.dialects.documents import serialise
+from detproxy.reasons import Outcome, Refusal, Refused
 from detproxy.routing.transport import Call, end_to_end
+from detproxy.server.recipient import Recipient, error_in
 
 _ONE_WRITE = 2**16  # a larger body may have to wait for the caller, and so needs a time limit
 _SLICE = 2**18
@@ -23,22 +24,11 @@ class Callers(set["Caller"]):
     size = 0  # of their bodies
 
 
-class Caller:
-    """Writing raises `Refused` if the caller has gone or does not read."""
-
-    __slots__ = (
-        "_callers",
-        "_request",
-        "_settings",
-        "_size",
-        "key",
-        "outcome",
-        "reason",
-        "response",
-        "started",
-    )
+class Caller(Recipient):
+    __slots__ = ("_callers", "_request", "_settings", "_size", "response", "started")
 
     def __init__(self, request: web.BaseRequest, settings: Settings, callers: Callers) -> None:
+        super().__init__()
         self._callers = callers
         self._size = 0
         callers.add(self)
@@ -46,17 +36,10 @@ class Caller:
         self._settings = settings
         self.started = monotonic()
         self.response: web.StreamResponse | None = None
-        # How the request will be counted, unless it gets further.
-        self.outcome = Outcome.ERROR
-        self.reason: Reason | None = Refusal.CALLER_LEFT
-        self.key = ""
 
     def leave(self) -> None:
         self._callers.remove(self)
         self._callers.size -= self._size
-
-    def count_as(self, outcome: Outcome, reason: Reason | None = None) -> None:
-        self.outcome, self.reason = outcome, reason
 
     async def call(self) -> Call:
         request = self._request
@@ -72,15 +55,15 @@ class Caller:
         return Call(request.method, target, tuple(request.headers.items()), body)
 
     async def send(self, reply: Reply, headers: Headers) -> None:
-        """A whole response."""
         if len(reply.body) <= _ONE_WRITE:
-            headers = self._for_origin(headers)
+            headers, self.status = self._for_origin(headers), reply.status
             self.response = web.Response(status=reply.status, headers=headers, body=reply.body)
             return
         await self.open(reply.status, (*headers, ("Content-Length", str(len(reply.body)))))
         await self.write(reply.body)
 
     async def open(self, status: int, headers: Headers) -> None:
+        self.status = status
         self.response = web.StreamResponse(status=status, headers=self._for_origin(headers))
         try:
             await self.response.prepare(self._request)
@@ -109,6 +92,7 @@ class Caller:
     def refuse(self, refused: Refused, dialect: Dialect) -> None:
         self.count_as(Outcome.ERROR, refused.reason)
         if self.response is None:
+            self.status = refused.status
             headers = {"Retry-After": "1"} if refused.status in (429, 503) else {}
             self.response = web.Response(
                 status=refused.status,
@@ -129,7 +113,7 @@ class Caller:
         A browser posts JSON to another origin only after a preflight, which the engine allowed.
         """
         origin = self._request.headers.get("Origin")
-        if not (origin and self.key and self._request.content_type == "application/json"):
+        if not (origin and self.plan and self._request.content_type == "application/json"):
             return headers
         allowed = (("Access-Control-Allow-Origin", origin),)
         return end_to_end(headers, "access-control-allow-origin") + allowed
@@ -164,17 +148,3 @@ class Caller:
             raise Refused(Refusal.BODY_TOO_LARGE, f"That is {limits.body} bytes.")
         if self._callers.size + more > max(limits.bodies, limits.body):
             raise Refused(Refusal.OVERLOADED)
-
-
-def error_in(dialect: Dialect, refused: Refused) -> Json:
-    return dialect.error(refused.status, refused.reason, f"detproxy: {refused}")
-
-
-def reply_headers(reply: Reply, status: str, *more: tuple[str, str]) -> Headers:
-    """The engine's headers and ours. `Cache-Status` lists the cache nearest the engine first."""
-    ours = ("content-length", "cache-status", *(name.lower() for name, _ in more))
-    headers = [header for header in reply.headers if header[0].lower() not in ours]
-    if reply.streamed and not reply.header("x-accel-buffering"):
-        headers.append(("X-Accel-Buffering", "no"))  # for an nginx in front of us
-    nearer = [value for name, value in reply.headers if name.lower() == "cache-status"]
-    return (*headers, *more, ("Cache-Status", ", ".join([*nearer, status])))

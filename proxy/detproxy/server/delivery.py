@@ -13,16 +13,16 @@ from detproxy.pinning.endings import Again, NotPinned, Pinned
 from detproxy.pinning.flight import Seat
 from detproxy.pinning.plan import Plan
 from detproxy.reasons import Broken, Outcome, Refusal, Refused, Unpinned
-from detproxy.server.caller import Caller, error_in, reply_headers
+from detproxy.server.recipient import Recipient, error_in, reply_headers
 from detproxy.stores.tier import Held, MemoryTier
 
 # These callers may still need an error status, which a keep-alive would rule out.
 _NO_KEEP_ALIVE = frozenset({Directive.REQUIRE, Directive.STRICT})
 
 
-async def replay(caller: Caller, plan: Plan, held: Held, memory: MemoryTier) -> None:
+async def replay(caller: Recipient, plan: Plan, held: Held, memory: MemoryTier) -> None:
     reply = memory.reply(held, plan.dialect, plan.form)
-    if caller.response is None:
+    if caller.status is None:
         age = "Age", str(max(int(time.time() - held.pin.provenance.created), 0))
         await caller.send(reply, reply_headers(reply, cache_status.hit(plan.key), age))
     else:
@@ -34,7 +34,9 @@ async def replay(caller: Caller, plan: Plan, held: Held, memory: MemoryTier) -> 
 class Delivery:
     """A response may be open and still empty: keep-alives and heads commit it to no generation."""
 
-    def __init__(self, caller: Caller, seat: Seat, memory: MemoryTier, keep_alive: float) -> None:
+    def __init__(
+        self, caller: Recipient, seat: Seat, memory: MemoryTier, keep_alive: float
+    ) -> None:
         self._caller = caller
         self._seat = seat
         self._plan = seat.plan
@@ -73,7 +75,7 @@ class Delivery:
                 await caller.write(framing.keep_alive)
         if not seat.head:
             return
-        if caller.response is not None and not seat.head.streamed:
+        if caller.status is not None and not seat.head.streamed:
             raise Refused(Refusal.BROKEN_ANSWER)
         await self._open(self._visible(seat.head))
         while seat.backlog or not seat.ending:
@@ -115,7 +117,7 @@ class Delivery:
             raise Refused(Refusal.BROKEN_ANSWER, reason.meaning)
         else:
             reply = self._shaped(self._visible(reply))
-            if caller.response is not None and not reply.streamed:
+            if caller.status is not None and not reply.streamed:
                 raise Refused(Refusal.BROKEN_ANSWER, _quoted(reply), _error_status(reply))
             if reply.streamed:
                 start = forms.ending_of(plan.dialect, reply.body)
@@ -143,7 +145,7 @@ class Delivery:
     async def _refuse(self, refused: Refused) -> None:
         """Ends an open stream with the dialect's error event."""
         caller, dialect, head = self._caller, self._plan.dialect, self._seat.head
-        if caller.response is None or refused.reason is Refusal.CALLER_LEFT:
+        if caller.status is None or refused.reason is Refusal.CALLER_LEFT:
             raise refused
         if self._begun and head and not head.streamed:
             raise refused
@@ -151,7 +153,7 @@ class Delivery:
         caller.count_as(Outcome.ERROR, refused.reason)
 
     async def _open(self, head: Reply) -> None:
-        if self._caller.response is not None:
+        if self._caller.status is not None:
             return
         seat, key = self._seat, self._plan.key
         if seat.unpinned:
@@ -161,7 +163,7 @@ class Delivery:
         await self._caller.open(head.status, reply_headers(head, status))
 
     async def _send(self, reply: Reply, status: str) -> None:
-        if self._caller.response is None:
+        if self._caller.status is None:
             await self._caller.send(reply, reply_headers(reply, status))
         else:
             await self._caller.write(reply.body)

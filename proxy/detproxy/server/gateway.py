@@ -1,5 +1,6 @@
 """The main port: a request's way from classify to deliver."""
 
+from collections.abc import Callable
 from time import monotonic
 
 from aiohttp import web
@@ -10,13 +11,15 @@ from detproxy.config import Settings
 from detproxy.divergence.audits import Auditor
 from detproxy.metrics import Metrics
 from detproxy.pinning.flights import Flights
-from detproxy.pinning.plan import Relay
+from detproxy.pinning.plan import PromptList, Relay
 from detproxy.pinning.planner import Planner
 from detproxy.reasons import Bypass, Outcome, Refusal, Refused
 from detproxy.routing.transport import Call
 from detproxy.server import container, models
 from detproxy.server.caller import Caller, Callers
 from detproxy.server.delivery import Delivery, replay
+from detproxy.server.lists import ListDelivery
+from detproxy.server.recipient import Recipient
 from detproxy.server.relay import relay
 from detproxy.stores.pins import Pins
 
@@ -47,14 +50,14 @@ class Gateway:
         self._explanations = logs.Throttle(seconds=600)
         self.callers = Callers()
         self.closing = False
+        self.observe: Callable[[Recipient], None] | None = None
         metrics.in_progress.set_function(lambda: len(self.callers))
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         caller, call = Caller(request, self._settings, self.callers), None
         try:
             call = await caller.call()
-            if not await self._answer(caller, call, second_try=False):
-                await self._answer(caller, call, second_try=True)
+            await self._answer(caller, call)
         except Exception as error:
             if not isinstance(error, Refused):
                 logs.exception("a request failed")
@@ -68,31 +71,39 @@ class Gateway:
             caller.response.force_close()  # so that the caller's next request goes elsewhere
         return caller.response
 
-    async def _answer(self, caller: Caller, call: Call, *, second_try: bool) -> bool:
-        """Returns False if the caller joined a flight whose ending was not for it."""
+    async def _answer(self, caller: Recipient, call: Call, *, second_try: bool = False) -> None:
         if self._planner.awaits_engine:
             await self._planner.identify(call)
         if call.target in container.ROUTES:
             call = container.as_engine_call(call, self._planner.router)
         plan = self._planner.plan(call)
         if isinstance(plan, Relay):
-            await self._relay(caller, call, plan)
-            return True
+            return await self._relay(caller, call, plan)
+        if isinstance(plan, PromptList):
+            return await self._answer_list(caller, plan)
 
-        caller.key, memory = plan.key, self._pins.memory
+        caller.plan, memory = plan, self._pins.memory
         if held := memory.fresh(plan.key) or await self._pins.find(plan.key):
             await replay(caller, plan, held, memory)
             if plan.audited and self._auditor.is_due() and self._has_slack():
                 self._auditor.start(plan, call, held.pin)
-            return True
+            return None
         if Directive.ONLY_PINNED in plan.directives:
             raise Refused(Refusal.NO_PIN if self._pins.up else Refusal.STORE_DOWN)
 
         with self._flights.seat(plan, call, second_try=second_try) as seat:
-            return await Delivery(caller, seat, memory, self._settings.timeouts.keep_alive).run()
+            done = await Delivery(caller, seat, memory, self._settings.timeouts.keep_alive).run()
+        # Or it joined a flight whose ending was not for it.
+        return None if done else await self._answer(caller, call, second_try=True)
 
-    async def _relay(self, caller: Caller, call: Call, plan: Relay) -> None:
-        if caller.response is not None:  # the engine changed while this caller waited
+    async def _answer_list(self, caller: Recipient, prompts: PromptList) -> None:
+        delivery = ListDelivery(prompts, self._settings.limits.bodies)
+        caller.items = delivery.items
+        await delivery.gather(self._answer)
+        await delivery.deliver(caller)
+
+    async def _relay(self, caller: Recipient, call: Call, plan: Relay) -> None:
+        if caller.status is not None:  # the engine changed while this caller waited
             raise Refused(Refusal.NO_REPLICA)
         dispatchers = self._planner.router.dispatchers
         if len(dispatchers) > 1 and (call.method, call.path) == ("GET", models.PATH):
@@ -106,6 +117,11 @@ class Gateway:
     def _record(self, caller: Caller) -> None:
         outcome, reason, seconds = caller.outcome, caller.reason, monotonic() - caller.started
         self._metrics.count_request(outcome, reason, seconds)
+        for item in caller.items:
+            self._metrics.list_items.labels(item.outcome).inc()
+        if self.observe:
+            for done in caller.items or (caller,):
+                self.observe(done)
         if reason and reason not in _UNREMARKABLE and self._explanations.allows(reason):
             logs.warning(_EXPLAINED[outcome], reason=reason, why=reason.meaning)
         if self._settings.access_log:
@@ -113,7 +129,7 @@ class Gateway:
                 "request",
                 outcome=outcome,
                 reason=reason,
-                status=None if caller.response is None else caller.response.status,
-                key=caller.key or None,
+                status=caller.status,
+                key=caller.plan and caller.plan.key,
                 duration=round(seconds, 6),
             )

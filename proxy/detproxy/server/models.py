@@ -11,7 +11,7 @@ from detproxy.reasons import Bypass, Outcome, Refused
 from detproxy.routing.dispatch import Dispatcher
 from detproxy.routing.needs import Needs, Strictness
 from detproxy.routing.transport import Call, TransportError, end_to_end
-from detproxy.server.caller import Caller, reply_headers
+from detproxy.server.recipient import Recipient, reply_headers
 from detproxy.tasks import together
 
 PATH = "/v1/models"
@@ -19,7 +19,7 @@ _LIMIT = 2**22
 _TIMEOUT = 3
 
 
-async def list_models(caller: Caller, call: Call, dispatchers: list[Dispatcher]) -> None:
+async def list_models(caller: Recipient, call: Call, dispatchers: list[Dispatcher]) -> None:
     """Each engine is asked with the caller's credentials, and one that refuses them is left out."""
     call = call._replace(headers=end_to_end(call.headers, "accept-encoding"))
     replies = await together(_ask(dispatcher, call) for dispatcher in dispatchers)

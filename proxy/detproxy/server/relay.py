@@ -10,13 +10,13 @@ from detproxy.pinning.plan import Relay
 from detproxy.reasons import Bypass, Outcome, Refusal, Refused
 from detproxy.routing.needs import Needs, Strictness
 from detproxy.routing.transport import Call, TransportError
-from detproxy.server.caller import Caller, reply_headers
+from detproxy.server.recipient import Recipient, reply_headers
 
 _NO_MODEL = ("tokenize", "/count_tokens", "/apply-template", "/api/show", "/ping")
 _STREAMS = ("text/event-stream", "application/x-ndjson", "application/jsonlines")
 
 
-async def relay(caller: Caller, call: Call, plan: Relay, metrics: Metrics) -> None:
+async def relay(caller: Recipient, call: Call, plan: Relay, metrics: Metrics) -> None:
     runs_model = call.method in ("POST", "PUT") and not call.path.endswith(_NO_MODEL)
     needs = Needs(
         Strictness.UNWANTED if runs_model else Strictness.EXEMPT,

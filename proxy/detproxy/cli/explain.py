@@ -1,0 +1,171 @@
+"""`detproxy explain`."""
+
+import json
+import logging
+from collections.abc import Iterator
+from contextlib import AsyncExitStack
+from pathlib import Path
+from typing import Any
+
+import click
+import uvloop
+
+from detproxy import logs
+from detproxy.cli.options import setting_flags, settings_from, without_engine
+from detproxy.cli.pin_filters import opened, shown
+from detproxy.cli.terminal import print_json, printable, warn
+from detproxy.config import Settings, SettingsError
+from detproxy.dialects.documents import Json, parse_request, section, serialise
+from detproxy.divergence.prompts import read_text
+from detproxy.metrics import Metrics
+from detproxy.pinning.explanation import contrast
+from detproxy.pinning.explanation import explain as explain_call
+from detproxy.pinning.planner import Planner
+from detproxy.reasons import Refused
+from detproxy.routing.router import Router
+from detproxy.routing.transport import Call
+from detproxy.stores.contract import NoSuchStore
+from detproxy.stores.selection import Selection, Walk
+from detproxy.tasks import Tasks
+
+# The usual route of a body, by the first of these fields that it has.
+_ROUTES = {
+    **dict.fromkeys(("inputs", "text", "input_ids"), "/generate"),
+    "messages": "/v1/chat/completions",
+    "prompt": "/v1/completions",
+    "input": "/v1/responses",
+}
+_FILE = click.Path(dir_okay=False, path_type=Path)
+
+
+@click.command()
+@click.argument("request", type=_FILE)
+@click.argument("other", type=_FILE, required=False)
+@click.option("--path", metavar="PATH", help="The route. By default, the usual one for the body.")
+@click.option(
+    "-H", "--header", "headers", multiple=True, metavar="'NAME: VALUE'", help="As in curl."
+)
+@setting_flags(
+    *("upstream", "strict", "engine", "revision", "api-key-file", "ca-file"),
+    *("store", "scope", "determinism", "config"),
+)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def explain(
+    request: Path,
+    other: Path | None,
+    path: str | None,
+    headers: tuple[str, ...],
+    as_json: bool,
+    **flags: Any,
+) -> None:
+    """Say whether REQUEST, a JSON body, is pinnable, and find its pin. With OTHER, compare the two.
+
+    Give it the proxy's settings, and the caller's credentials with -H. It sends no generation.
+    """
+    settings = settings_from(flags)
+    if not all(backend.urls for backend in settings.all_backends):
+        settings = without_engine(settings)
+    files = [request, other] if other else [request]
+    calls = [_read(file, path, headers) for file in files]
+    with logs.to_stderr(logging.ERROR):
+        report = uvloop.run(_explain(settings, files, calls))
+    if as_json:
+        print_json(report)
+    else:
+        for line in _lines(report):
+            click.echo(printable(line))
+
+
+def _read(file: Path, path: str | None, given: tuple[str, ...]) -> Call:
+    """A file holds a body, or an object with the `body`, `path` and `headers` of a request."""
+    text = read_text(file)
+    try:
+        json.loads(text)
+    except json.JSONDecodeError as error:
+        raise SettingsError(f"{file}, line {error.lineno}: not JSON: {error.msg}") from None
+    except (RecursionError, ValueError):
+        pass  # the proxy would relay it, which the explanation says
+    raw, headers = text.encode(), []
+    body = parse_request(raw) or {}
+    if isinstance(body.get("body"), dict):
+        path = path or body.get("path")
+        headers = [(name, str(value)) for name, value in section(body, "headers").items()]
+        body, raw = body["body"], serialise(body["body"])
+    for name, colon, value in (header.partition(":") for header in given):
+        if not colon:
+            raise click.BadParameter("write 'NAME: VALUE'", param_hint="--header")
+        headers.append((name.strip(), value.strip()))
+    usual = next((route for field, route in _ROUTES.items() if field in body), _ROUTES["messages"])
+    return Call("POST", str(path or usual), tuple(headers), raw)
+
+
+async def _explain(settings: Settings, files: list[Path], calls: list[Call]) -> Json:
+    async with AsyncExitStack() as stack:
+        tasks, walk = Tasks(), None
+        router = Router(settings, Metrics(), tasks)
+        stack.push_async_callback(router.close)
+        stack.push_async_callback(tasks.close)
+        await router.start()
+        for backend in router.backends:
+            if not backend.identified:
+                problem = "; ".join(replica.problem for replica in backend.replicas)
+                raise SettingsError(f"upstream: {problem}. Or give --engine and --revision")
+        try:
+            store = await stack.enter_async_context(
+                opened(settings.store, settings.store_password, create=False)
+            )
+            walk = stack.enter_context(
+                shown(Walk(store, Selection(), _ignore, _ignore), "Searching")
+            )
+        except NoSuchStore as error:
+            if "store" in settings.model_fields_set:
+                raise
+            warn(f"no pins were searched: {error}")
+        planner = Planner(router, settings)
+        try:
+            requests = [
+                {"file": str(file), "path": call.target, **found}
+                for file, call in zip(files, calls, strict=True)
+                for found in await explain_call(call, planner, walk)
+            ]
+            return {"requests": requests} | (
+                {"differences": contrast(calls, planner)} if calls[1:] else {}
+            )
+        except Refused as refused:
+            raise SettingsError(
+                f"the proxy would refuse it with {refused.status}: {refused}"
+            ) from None
+
+
+def _ignore(*_: object) -> None:
+    pass
+
+
+def _lines(report: Json) -> Iterator[str]:
+    for found in report["requests"]:
+        yield f"{found['file']} on {found['path']}"
+        verdict = "pinnable" if found["pinnable"] else "not pinnable"
+        yield f"  {verdict} ({found['reason']}): {found['why']}"
+        if found["pinnable"]:
+            yield from (
+                f"  {name:9} {value}"
+                for name, value in {"key": found["key"], **found["parts"]}.items()
+            )
+            yield from _pin_lines(found)
+        yield ""
+    if (differences := report.get("differences")) is not None:
+        yield "They differ in:" if differences else "They differ in nothing that counts."
+        yield from (f"  {field}: {how}" for field, how in differences.items())
+
+
+def _pin_lines(found: Json) -> Iterator[str]:
+    if pin := found["pin"]:
+        yield "  pinned at {created} by {replica} ({pool} pool, {engine} {build})".format_map(pin)
+        yield from (f"  answer    {text[:200]}{'…' * (len(text) > 200)}" for text in pin["answers"])
+        return
+    yield f"  no pin: {found['unreadable']}" if "unreadable" in found else "  no pin"
+    if found["unpinned"]:
+        yield f"  and it would get none: {found['unpinned'].meaning}"
+    for relative in found["relatives"]:
+        other = ", ".join(f"{name} ({value})" for name, value in relative["differs_in"].items())
+        yield f"  the same body is pinned as {relative['key'][:12]} under another {other}"

@@ -1,0 +1,113 @@
+"""Why a request has the pin that it has, or none. It sends no generation."""
+
+from collections.abc import Iterator, Sequence
+from itertools import islice
+
+from detproxy.answers.differences import differences
+from detproxy.answers.key import KeyParts, canonical_body, digest
+from detproxy.answers.pin import CorruptRecord, NewerRecord, Pin, decode
+from detproxy.answers.scope import Scope
+from detproxy.answers.summary import in_full, summary
+from detproxy.dialects.documents import Json, parse_request
+from detproxy.engines.base import Decoding
+from detproxy.pinning.keying import output_headers
+from detproxy.pinning.plan import Plan, PromptList, Relay
+from detproxy.pinning.planner import Planner
+from detproxy.reasons import Bypass
+from detproxy.routing.transport import Call
+from detproxy.stores.selection import Walk
+
+_MOST = 20  # of relatives, and of differences
+
+
+async def explain(call: Call, planner: Planner, walk: Walk | None) -> list[Json]:
+    """One explanation, or one for each prompt of a list."""
+    whole = planner.plan(call)
+    plans = (
+        [planner.plan(item) for item in whole.calls()] if isinstance(whole, PromptList) else [whole]
+    )
+    found = [_describe(plan, planner.scope) for plan in plans]
+    keyed = [
+        (plan, facts) for plan, facts in zip(plans, found, strict=True) if isinstance(plan, Plan)
+    ]
+    if walk is None:
+        return found
+    stored = {s.key: s.record for s in await walk.store.fetch([plan.key for plan, _ in keyed])}
+    missing: dict[str, list[tuple[Plan, Json]]] = {}
+    for plan, facts in keyed:
+        try:
+            facts["pin"] = in_full(decode(plan.key, stored[plan.key]))
+        except KeyError:
+            missing.setdefault(plan.parts.request, []).append((plan, facts))
+        except (CorruptRecord, NewerRecord) as error:
+            facts["unreadable"] = str(error)
+    if missing:
+        async for pin in walk.pins():
+            for plan, facts in missing.get(pin.parts.request, ()):
+                if len(facts["relatives"]) < _MOST:
+                    facts["relatives"].append(_relative(plan, pin, planner.scope))
+    return found
+
+
+def contrast(calls: Sequence[Call], planner: Planner) -> dict[str, str]:
+    """How two requests differ, by field, in what counts for their keys."""
+    first, second = (_essentials(call, planner.plan(call), planner.scope) for call in calls)
+    found: Iterator[tuple[str, str]] = differences(first, second)
+    return {field.removeprefix("body."): how for field, how in islice(found, _MOST)}
+
+
+def _describe(plan: Plan | Relay | PromptList, scope: Scope) -> Json:
+    if not isinstance(plan, Plan):
+        reason = plan.reason if isinstance(plan, Relay) else Bypass.PROMPT_LIST
+        return {"pinnable": False, "reason": reason, "why": reason.meaning}
+    rule = plan.engine.greedy_rule(plan.dialect)
+    why = {
+        Decoding.GREEDY: f"It is greedy on {plan.engine.name}, whose rule is: {rule}.",
+        Decoding.SEEDED: f"It samples with a seed that {plan.engine.name} honours.",
+    }
+    return {
+        "pinnable": True,
+        "reason": plan.decoding,
+        "why": why.get(plan.decoding)
+        if plan.dialect.generates and plan.decoding in why
+        else "It is marked `pin`.",
+        "unpinned": plan.unpinned,
+        "key": plan.key,
+        "parts": _parts(plan.parts, scope) | {"family": plan.dialect.family},
+        "pin": None,
+        "relatives": [],
+    }
+
+
+def _parts(parts: KeyParts, scope: Scope) -> Json:
+    salt = "none" if parts.salt == digest() else f"one with the digest {parts.salt[:12]}"
+    return parts._asdict() | {"scope": scope.describe(parts.scope), "salt": salt}
+
+
+def _relative(plan: Plan, pin: Pin, scope: Scope) -> Json:
+    """A pin of the same body."""
+    ours, theirs = plan.parts._asdict(), pin.parts._asdict()
+    words = _parts(pin.parts, scope)
+    other = {name: words[name] for name in ours if ours[name] != theirs[name]}
+    return {"key": pin.key, "created": summary(pin)["created"], "differs_in": other}
+
+
+def _essentials(call: Call, plan: Plan | Relay | PromptList, scope: Scope) -> Json:
+    body = parse_request(call.body) or {}
+    if not isinstance(plan, Plan):
+        return {"body": dict(sorted(body.items()))}
+    parts = _parts(plan.parts, scope)
+    return {
+        **{f"the {name}": parts[name] for name in ("identity", "scope", "salt")},
+        "the route family": plan.dialect.family,
+        "the form": "any"
+        if plan.dialect.converts(body)
+        else "streamed"
+        if plan.form.stream
+        else "unary",
+        "the query": call.query,
+        "the headers": {
+            name: digest(value)[:12] for name, value in output_headers(plan.engine, call)
+        },
+        "body": canonical_body(plan.dialect, body, plan.decoding),
+    }

@@ -1,0 +1,67 @@
+"""From a parsed request to its plan, or to the reason why it is not pinnable."""
+
+from detproxy.answers.directives import Directive
+from detproxy.answers.key import KeyParts, canonical_body, digest, request_digest
+from detproxy.answers.scope import Scope, select
+from detproxy.dialects.answer import Headers
+from detproxy.dialects.documents import Json
+from detproxy.engines.base import SAGEMAKER_TARGETS, Decoding, Engine
+from detproxy.engines.classify import classify
+from detproxy.pinning.plan import Plan
+from detproxy.reasons import Bypass, Unpinned
+from detproxy.routing.dispatch import Dispatcher
+from detproxy.routing.transport import Call
+
+SALT = "x-determinism-salt"
+
+
+def plan_for(
+    call: Call, body: Json, directives: frozenset[Directive], dispatcher: Dispatcher, scope: Scope
+) -> Plan | Bypass:
+    backend = dispatcher.backend
+    if not (engine := backend.engine) or not (identity := backend.identity(engine.model(body))):
+        return Bypass.UNIDENTIFIED
+    if not (dialect := engine.dialect(call.path, body)):
+        return Bypass.UNPARSEABLE
+    names = {name.lower() for name, _ in call.headers}
+    defaults = backend.description.defaults if backend.description else {}
+    decoding = classify(engine, dialect, body, names, defaults)
+    if isinstance(decoding, Bypass):
+        return decoding
+    forced = decoding is Decoding.SAMPLED or not dialect.generates
+    if forced and Directive.PIN not in directives:
+        return Bypass.SAMPLED if dialect.generates else Bypass.EMBEDDINGS
+
+    canonical = canonical_body(dialect, body, decoding)
+    parts = KeyParts(
+        identity,
+        scope.of(call.headers),
+        digest(*(value for _, value in select(call.headers, (SALT,)) if value)),
+        request_digest(dialect, body, canonical, call.query, output_headers(engine, call)),
+    )
+    garbled = engine.garbles_in_batches(dialect, body)
+    if garbled and backend.has_strict:
+        directives |= {Directive.STRICT}
+    unfit = garbled and directives.isdisjoint({Directive.PIN, Directive.STRICT})
+    return Plan(
+        dispatcher=dispatcher,
+        key=parts.key(),
+        parts=parts,
+        model=engine.model(body),
+        engine=engine,
+        dialect=dialect,
+        decoding=decoding,
+        form=dialect.form(body),
+        choices=dialect.choices(body),
+        directives=directives,
+        unpinned=Unpinned.BATCHED_PREFILL if unfit else None,
+        # A forced pin would differ on every run, and `only-pinned` promises no generation.
+        audited=not forced and Directive.ONLY_PINNED not in directives,
+    )
+
+
+def output_headers(engine: Engine, call: Call) -> Headers:
+    targets = select(call.headers, SAGEMAKER_TARGETS)
+    # Those are read on one route alone, and a path that is not in the table names a model.
+    place = ((":path", call.path),) if targets or call.path not in engine.routes else ()
+    return select(call.headers, engine.key_headers) + targets + place
