@@ -89,9 +89,9 @@ async def running(settings: Settings, private: Private | None = None) -> AsyncIt
         flights = Flights(pins, Services(canaries, settings.limits, metrics), tasks)
         stack.push_async_callback(flights.stop)  # while they can still release their leases
         auditor = Auditor(settings, metrics, tasks)
+        observe = private.observe if private else None
         planner = Planner(router, settings, frozen=frozen)
-        gateway = Gateway(planner, pins, flights, auditor, settings, metrics)
-        gateway.observe = private.observe if private else None
+        gateway = Gateway(planner, pins, flights, auditor, settings, metrics, observe)
         drain = Drain(gateway, flights, settings.timeouts.drain)
         proxy = Proxy(router, drain, _main_port(gateway))
 

@@ -1,6 +1,9 @@
 """Every metric, declared once. No label value comes from a caller."""
 
 import collections
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import prometheus_client
@@ -15,14 +18,13 @@ from prometheus_client import (
 from prometheus_client.metrics import MetricWrapperBase
 
 from detproxy import __version__
-from detproxy.answers.pin import Pin
 from detproxy.reasons import Bypass, Outcome, Reason, Refusal, Unpinned
+from detproxy.tallies import SECONDS, Durations, Savings, TalliedCounter, TalliedHistogram
 
 prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
 
 M = TypeVar("M", bound=MetricWrapperBase)
 
-_SECONDS = (0.0005, 0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900)
 REASONS: dict[Outcome, type[Reason]] = {
     Outcome.BYPASS: Bypass,
     Outcome.UNPINNED: Unpinned,
@@ -37,25 +39,6 @@ class Declared(NamedTuple):
     labels: tuple[str, ...]
 
 
-class Savings:
-    """Plain sums that reach their counters at a scrape, since every hit adds to them."""
-
-    __slots__ = ("_generations", "_seconds", "_tokens")
-
-    def __init__(self) -> None:
-        self._generations = self._tokens = self._seconds = 0.0
-
-    def add(self, pin: Pin) -> None:
-        self._generations += 1
-        self._tokens += max(pin.provenance.tokens, 0)
-        self._seconds += pin.provenance.seconds
-
-    def take(self) -> tuple[float, float, float]:
-        sums = self._generations, self._tokens, self._seconds
-        self._generations = self._tokens = self._seconds = 0
-        return sums
-
-
 class Metrics:
     def __init__(self) -> None:
         self.declared: list[Declared] = []
@@ -67,10 +50,16 @@ class Metrics:
 
         gauge("build_info", "The release that is running.", "version").labels(__version__).set(1)
 
-        requests = counter("requests", "Requests on the main port.", "outcome")
-        durations = histogram(
-            "request_duration_seconds", "Time to the end of a response.", _SECONDS, "outcome"
+        self.requests: dict[str, Durations] = {outcome: Durations() for outcome in Outcome}
+        self._tallied(
+            "requests",
+            "Requests on the main port.",
+            "outcome",
+            lambda: {outcome: sum(tally.counts) for outcome, tally in self.requests.items()},
         )
+        name, meaning = "detproxy_request_duration_seconds", "Time to the end of a response."
+        self.declared.append(Declared(name, "histogram", meaning, ("outcome",)))
+        self.registry.register(TalliedHistogram(name, meaning, "outcome", self.requests))
         self._reasons = counter(
             "reasons", "Why requests were relayed, left unpinned or refused.", "outcome", "reason"
         )
@@ -91,7 +80,7 @@ class Metrics:
 
         self.strict_queue = gauge("strict_queue_depth", "Requests in the strict queue.", "backend")
         self.strict_wait = histogram(
-            "strict_wait_seconds", "Time in the strict queue.", _SECONDS, "backend"
+            "strict_wait_seconds", "Time in the strict queue.", SECONDS, "backend"
         )
         self.strict_spills = counter(
             "strict_spills", "Misses that gave up on the strict pool for the shared one.", "backend"
@@ -157,15 +146,16 @@ class Metrics:
         self.commits_lost = counter(
             "commits_lost", "Generations that found a different answer pinned.", *replica
         )
-        self._saved = (
-            counter("saved_generations", "Hits, and callers who shared a generation.", "backend"),
-            counter("saved_tokens", "Tokens that these would have generated.", "backend"),
-            counter("saved_engine_seconds", "Time that the engine took for their pins.", "backend"),
-        )
-        self._savings: dict[str, Savings] = {}
+        self.savings: defaultdict[str, Savings] = defaultdict(Savings)
+        for name, field, meaning in (
+            ("saved_generations", "generations", "Hits, and callers who shared a generation."),
+            ("saved_tokens", "tokens", "Tokens that these would have generated."),
+            ("saved_engine_seconds", "seconds", "Time that the engine took for their pins."),
+        ):
+            self._tallied(name, meaning, "backend", partial(self._saved, field))
 
         self.store_durations = histogram(
-            "store_duration_seconds", "Time of calls to the store.", _SECONDS[:9], "operation"
+            "store_duration_seconds", "Time of calls to the store.", SECONDS[:9], "operation"
         )
         self.store_errors = counter("store_errors", "Failed calls to the store.", "operation")
         self.store_up = gauge("store_up", "1 unless a call to the store has just failed.")
@@ -175,29 +165,20 @@ class Metrics:
         self.corrupt_records = counter("corrupt_records", "Damaged records that were discarded.")
         self.memory_bytes = gauge("memory_bytes", "Bytes of pins in the memory tier.")
 
-        # Bound once, since finding a label's series costs more than counting.
-        self._by_outcome = {o: (requests.labels(o), durations.labels(o)) for o in Outcome}
         for outcome, reasons in REASONS.items():
             for reason in reasons:
                 self._reasons.labels(outcome, reason)
 
     def count_request(self, outcome: Outcome, reason: Reason | None, seconds: float) -> None:
-        requests, durations = self._by_outcome[outcome]
-        requests.inc()
-        durations.observe(seconds)
+        self.requests[outcome].add(seconds)
         if reason:
             self._reasons.labels(outcome, reason).inc()
 
-    def savings(self, backend: str) -> Savings:
-        return self._savings.setdefault(backend, Savings())
-
     def exposition(self) -> bytes:
-        self._settle()
         return generate_latest(self.registry)
 
     def totals(self, name: str, *by: str) -> collections.Counter[tuple[str, ...]]:
         """A counter's sums, by the values of some labels."""
-        self._settle()
         sums: collections.Counter[Any] = collections.Counter()
         for family in self.registry.restricted_registry([f"detproxy_{name}_total"]).collect():
             for sample in family.samples:
@@ -209,10 +190,15 @@ class Metrics:
         for metric in self._by_replica:
             metric.remove_by_labels(replica)
 
-    def _settle(self) -> None:
-        for backend, savings in self._savings.items():
-            for metric, amount in zip(self._saved, savings.take(), strict=True):
-                metric.labels(backend).inc(amount)
+    def _saved(self, field: str) -> dict[str, float]:
+        return {backend: getattr(savings, field) for backend, savings in self.savings.items()}
+
+    def _tallied(
+        self, name: str, meaning: str, label: str, read: Callable[[], Mapping[str, float]]
+    ) -> None:
+        name = f"detproxy_{name}_total"
+        self.declared.append(Declared(name, "counter", meaning, (label,)))
+        self.registry.register(TalliedCounter(name, meaning, label, read))
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
         return self._declare(Counter, f"{name}_total", meaning, labels)

@@ -1,6 +1,7 @@
 """Re-running a sample of hits, since a hit measures nothing. An audit never changes a pin."""
 
 import asyncio
+import math
 import random
 import time
 from collections import deque
@@ -35,13 +36,31 @@ class Auditor:
         self._metrics = metrics
         self._tasks = tasks
         self._running: asyncio.Task[None] | None = None
+        self._gap = self._draw_gap()
 
-    def is_due(self) -> bool:
-        chosen = random.random() < self._settings.audit_rate
-        return chosen and (self._running is None or self._running.done())
+    def is_next(self) -> bool:
+        """Whether the next hit is in the sample."""
+        return self._gap < 1
+
+    def pass_over(self) -> None:
+        self._gap -= 1
+
+    def takes_hit(self) -> bool:
+        if not self.is_next():
+            self.pass_over()
+            return False
+        self._gap = self._draw_gap()
+        return self._running is None or self._running.done()
 
     def start(self, plan: Plan, call: Call, pin: Pin) -> None:
         self._running = self._tasks.spawn(self._audit(plan, call, pin))
+
+    def _draw_gap(self) -> float:
+        """Hits until the next audit, as if each had been drawn for by itself."""
+        rate = self._settings.audit_rate
+        if rate in (0, 1):
+            return 0 if rate else math.inf
+        return random.expovariate(-math.log1p(-rate))
 
     async def _audit(self, plan: Plan, call: Call, pin: Pin) -> None:
         dispatcher = plan.dispatcher

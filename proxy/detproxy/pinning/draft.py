@@ -39,7 +39,7 @@ def judged(plan: Plan, prompt: str, visit: Visit, received: Received) -> Draft:
         **replica.place._asdict(),
         created=time.time(),
         seconds=time.monotonic() - visit.began,
-        tokens=answer.tokens,
+        tokens=max(answer.tokens, 0),
     )
     reply = replace(received.reply, headers=shared_headers(received.reply.headers))
     pin = Pin(plan.key, plan.parts, plan.model, plan.dialect.family, provenance, reply)

@@ -1,10 +1,12 @@
 """Classify and key: from a request to its plan."""
 
+from collections.abc import Iterable
 from urllib.parse import unquote
 
 from detproxy.answers.directives import Directive, parse_directives
 from detproxy.answers.scope import Scope, select
 from detproxy.config import Settings
+from detproxy.dialects.answer import Headers
 from detproxy.dialects.base import Dialect
 from detproxy.dialects.documents import Json, parse_request
 from detproxy.dialects.openai import CHAT, COMPLETIONS
@@ -45,13 +47,17 @@ class Planner:
         if call.method != "POST":
             model = unquote(call.path.removeprefix("/v1/models/"))
             return Relay(self.router.choose(model), Bypass.ROUTE)
-        headers = tuple([header for header in call.headers if header[0].lower() in self._counted])
-        if known := self._index.get(call.target, headers, call.body):
+        if known := self.known(call.target, call.headers, call.body):
             return known
+        headers = self._that_count(call.headers)
         plan = self._plan(call, call._replace(headers=headers))
         if isinstance(plan, Plan):
             self._index.put(call.target, headers, call.body, plan)
         return plan
+
+    def known(self, target: str, headers: Iterable[tuple[str, str]], body: bytes) -> Plan | None:
+        """The plan of a POST that has been seen before."""
+        return self._index.get(target, self._that_count(headers), body)
 
     async def identify(self, call: Call) -> None:
         """Probes an engine that was not there, so that its very first answer can be pinned."""
@@ -69,6 +75,10 @@ class Planner:
                 body = parse_request(call.body) if len(candidates) > 1 else None
                 return engine.dialect(call.path, body or {}) or candidates[0]
         return CHAT
+
+    def _that_count(self, headers: Iterable[tuple[str, str]]) -> Headers:
+        counted = self._counted
+        return tuple([header for header in headers if header[0].lower() in counted])
 
     def _forget(self) -> None:
         self._index.clear()

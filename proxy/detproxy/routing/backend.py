@@ -29,7 +29,7 @@ class Backend:
         self.engine: Engine | None = ENGINES.get(settings.engine)
         self.description: Description | None = None
         self.on_change: Callable[[], None] = lambda: None
-        self.savings = metrics.savings(self.name)
+        self.savings = metrics.savings[self.name]
         self._metrics = metrics
         metrics.identity_weak.labels(self.name).set_function(lambda: self.weak_identity)
         metrics.identity_changes.labels(self.name)

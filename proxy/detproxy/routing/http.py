@@ -5,6 +5,7 @@ import errno
 import os
 from io import BytesIO
 from ssl import SSLContext
+from time import monotonic
 
 import aiohttp
 from yarl import URL
@@ -67,19 +68,39 @@ class _HttpResponse(Response):
         self.headers = end_to_end(tuple(reply.headers.items()))
         self._reply = reply
         self._idle = idle
+        # One timer for the whole reply: one for each read would cost as much as the read.
+        self._waiting_since: float | None = None
+        self._timer: asyncio.TimerHandle | None = None
 
     async def read(self) -> bytes:
         content = self._reply.content
         try:
             if (chunk := content.read_nowait()) or content.at_eof():
                 return chunk
-            async with asyncio.timeout(self._idle):
-                return await content.readany()
+            self._waiting_since = monotonic()
+            self._timer = self._timer or self._watch(self._idle)
+            return await content.readany()
         except _FAILURES as error:
             raise _translated(error) from None
+        finally:
+            self._waiting_since = None
 
     def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
         self._reply.close()
+
+    def _watch(self, seconds: float) -> asyncio.TimerHandle:
+        return asyncio.get_running_loop().call_later(seconds, self._check_silence)
+
+    def _check_silence(self) -> None:
+        self._timer = None
+        if self._waiting_since is None:
+            return
+        if (left := self._waiting_since + self._idle - monotonic()) > 0:
+            self._timer = self._watch(left)
+        else:
+            self._reply.content.set_exception(TimeoutError())
 
 
 def _spelt_alike(headers: Headers) -> Headers:

@@ -14,7 +14,8 @@ from detproxy.reasons import Outcome, Refusal, Refused
 from detproxy.routing.transport import Call, end_to_end
 from detproxy.server.recipient import Recipient, error_in
 
-_ONE_WRITE = 2**16  # a larger body may have to wait for the caller, and so needs a time limit
+ONE_WRITE = 2**17  # a larger body may have to wait for the caller, and so needs a time limit
+_UNPAUSED = 2**15  # below this many unsent bytes, a transport never makes a writer wait
 _SLICE = 2**18
 
 
@@ -41,7 +42,8 @@ class Caller(Recipient):
         self._callers.remove(self)
         self._callers.size -= self._size
 
-    async def call(self) -> Call:
+    async def call(self, arrived: bytes | None) -> Call:
+        """`arrived` is the body, if it has been read."""
         request = self._request
         if len(self._callers) > self._settings.limits.requests:
             raise Refused(Refusal.OVERLOADED)
@@ -50,12 +52,11 @@ class Caller(Recipient):
             target = request.rel_url.raw_path_qs
             if not target.startswith("/"):
                 raise Refused(Refusal.BAD_REQUEST)
-        content = request.content
-        body = self._held(content.read_nowait()) if content.is_eof() else await self._upload()
+        body = await self._upload() if arrived is None else self._held(arrived)
         return Call(request.method, target, tuple(request.headers.items()), body)
 
     async def send(self, reply: Reply, headers: Headers) -> None:
-        if len(reply.body) <= _ONE_WRITE:
+        if len(reply.body) <= ONE_WRITE:
             headers, self.status = self._for_origin(headers), reply.status
             self.response = web.Response(status=reply.status, headers=headers, body=reply.body)
             return
@@ -72,7 +73,11 @@ class Caller(Recipient):
 
     async def write(self, data: bytes) -> None:
         assert self.response is not None
+        transport = self._request.transport
         try:
+            if transport and transport.get_write_buffer_size() + len(data) < _UNPAUSED:
+                await self.response.write(data)  # a timer would cost as much as the write
+                return
             for start in range(0, len(data), _SLICE):
                 async with asyncio.timeout(self._settings.timeouts.client):
                     await self.response.write(data[start : start + _SLICE])

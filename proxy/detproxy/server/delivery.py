@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from detproxy.answers import cache_status
 from detproxy.answers.directives import Directive
-from detproxy.answers.pin import shared_headers
+from detproxy.answers.pin import Pin, shared_headers
 from detproxy.dialects import forms
-from detproxy.dialects.answer import Reply
+from detproxy.dialects.answer import Headers, Reply
 from detproxy.pinning.endings import Again, NotPinned, Pinned
 from detproxy.pinning.flight import Seat
 from detproxy.pinning.plan import Plan
@@ -23,12 +23,16 @@ _NO_KEEP_ALIVE = frozenset({Directive.REQUIRE, Directive.STRICT})
 async def replay(caller: Recipient, plan: Plan, held: Held, memory: MemoryTier) -> None:
     reply = memory.reply(held, plan.dialect, plan.form)
     if caller.status is None:
-        age = "Age", str(max(int(time.time() - held.pin.provenance.created), 0))
-        await caller.send(reply, reply_headers(reply, cache_status.hit(plan.key), age))
+        await caller.send(reply, hit_headers(held.pin, reply))
     else:
         await caller.write(reply.body)
     caller.count_as(Outcome.HIT)
     plan.dispatcher.backend.savings.add(held.pin)
+
+
+def hit_headers(pin: Pin, reply: Reply) -> Headers:
+    age = "Age", str(max(int(time.time() - pin.provenance.created), 0))
+    return reply_headers(reply, cache_status.hit(pin.key), age)
 
 
 class Delivery:

@@ -30,7 +30,7 @@ class Drain:
         loop, gateway = asyncio.get_running_loop(), self._gateway
         if self._deadline is None:
             self._deadline = loop.time() + self._limit
-            gateway.closing = True
+            gateway.close()
             logs.info("draining", requests=len(gateway.callers))
         await asyncio.sleep(min(settle, self._deadline - loop.time()))
         callers, flights = set(gateway.callers), set(self._flights.running)

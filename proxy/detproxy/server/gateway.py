@@ -21,6 +21,7 @@ from detproxy.server.delivery import Delivery, replay
 from detproxy.server.lists import ListDelivery
 from detproxy.server.recipient import Recipient
 from detproxy.server.relay import relay
+from detproxy.server.shortcut import Shortcut
 from detproxy.stores.pins import Pins
 
 _UNREMARKABLE = (Bypass.ROUTE, Refusal.CALLER_LEFT)
@@ -40,6 +41,7 @@ class Gateway:
         auditor: Auditor,
         settings: Settings,
         metrics: Metrics,
+        observe: Callable[[Recipient], None] | None = None,
     ) -> None:
         self._planner = planner
         self._pins = pins
@@ -49,14 +51,29 @@ class Gateway:
         self._metrics = metrics
         self._explanations = logs.Throttle(seconds=600)
         self.callers = Callers()
-        self.closing = False
-        self.observe: Callable[[Recipient], None] | None = None
+        self._observe = observe
+        self._closing = False
+        self._shortcut = Shortcut(planner, pins.memory, auditor)
+        self._plain = not (observe or settings.access_log)  # a hit needs only to be counted
+        self._hits = metrics.requests[Outcome.HIT]
         metrics.in_progress.set_function(lambda: len(self.callers))
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        started, content = monotonic(), request.content
+        body = content.read_nowait() if content.is_eof() else None
+        if body and self._plain and (hit := self._shortcut.hit(request, body)) is not None:
+            self._hits.add(monotonic() - started)
+            return hit
+        return await self._handle(request, body)
+
+    def close(self) -> None:
+        """From now on each response ends its connection, so that the caller goes elsewhere."""
+        self._closing, self._plain = True, False
+
+    async def _handle(self, request: web.BaseRequest, body: bytes | None) -> web.StreamResponse:
         caller, call = Caller(request, self._settings, self.callers), None
         try:
-            call = await caller.call()
+            call = await caller.call(body)
             await self._answer(caller, call)
         except Exception as error:
             if not isinstance(error, Refused):
@@ -67,8 +84,8 @@ class Gateway:
             caller.leave()
             self._record(caller)
         assert caller.response is not None
-        if self.closing:
-            caller.response.force_close()  # so that the caller's next request goes elsewhere
+        if self._closing:
+            caller.response.force_close()
         return caller.response
 
     async def _answer(self, caller: Recipient, call: Call, *, second_try: bool = False) -> None:
@@ -85,7 +102,7 @@ class Gateway:
         caller.plan, memory = plan, self._pins.memory
         if held := memory.fresh(plan.key) or await self._pins.find(plan.key):
             await replay(caller, plan, held, memory)
-            if plan.audited and self._auditor.is_due() and self._has_slack():
+            if self._auditor.takes_hit() and plan.audited and self._has_slack():
                 self._auditor.start(plan, call, held.pin)
             return None
         if Directive.ONLY_PINNED in plan.directives:
@@ -112,16 +129,16 @@ class Gateway:
             await relay(caller, call, plan, self._metrics)
 
     def _has_slack(self) -> bool:
-        return not self.closing and 2 * len(self.callers) <= self._settings.limits.requests
+        return not self._closing and 2 * len(self.callers) <= self._settings.limits.requests
 
     def _record(self, caller: Caller) -> None:
         outcome, reason, seconds = caller.outcome, caller.reason, monotonic() - caller.started
         self._metrics.count_request(outcome, reason, seconds)
         for item in caller.items:
             self._metrics.list_items.labels(item.outcome).inc()
-        if self.observe:
+        if self._observe:
             for done in caller.items or (caller,):
-                self.observe(done)
+                self._observe(done)
         if reason and reason not in _UNREMARKABLE and self._explanations.allows(reason):
             logs.warning(_EXPLAINED[outcome], reason=reason, why=reason.meaning)
         if self._settings.access_log:

@@ -1,5 +1,6 @@
 """The memory tier: committed pins, and the forms that have been made of them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from time import monotonic
 
@@ -10,7 +11,7 @@ from detproxy.dialects.base import Dialect
 from detproxy.lru import Lru
 
 FRESH = 1.0  # seconds for which a pin is served on the word of one check
-_OVERHEAD = 3000  # bytes of Python objects around a pin's body
+_OVERHEAD = 4000  # bytes of Python objects around a pin's body
 
 
 @dataclass(slots=True)
@@ -18,6 +19,8 @@ class Held:
     pin: Pin
     checked: float  # when its last check was sent: the answer can describe no earlier moment
     replies: dict[Form, Reply] = field(default_factory=dict)
+    # For each form: a time, the headers of a hit until then, and its body.
+    heads: dict[Form, tuple[float, Mapping[str, str], bytes]] = field(default_factory=dict)
 
 
 class MemoryTier:
