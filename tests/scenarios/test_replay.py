@@ -150,3 +150,19 @@ async def test_a_page_can_read_a_pin_that_was_made_for_another(engine, proxy):
 
     assert preflighted.headers.getall("Access-Control-Allow-Origin") == ["http://b"]
     assert unasked.headers.getall("Access-Control-Allow-Origin") == ["http://a"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_hit_is_the_same_by_the_short_way_and_the_full_way(engine, start_proxy, stream):
+    short, full = await start_proxy(engine), await start_proxy(engine, access_log=True)
+    await short.post()
+    hits = [await proxy.post(stream=stream) for proxy in (short, short, full)]
+
+    def lasting(result):
+        return {
+            name: value for name, value in result.headers.items() if name not in ("Age", "Date")
+        }
+
+    assert [(lasting(hit), hit.body) for hit in hits] == [(lasting(hits[2]), hits[2].body)] * 3
+    assert all("Age" in hit.headers for hit in hits)
+    assert await short.requests("hit") == await short.metric("saved_generations_total") == 2

@@ -269,3 +269,15 @@ async def test_two_instances_share_a_replica_and_no_caller_sees_its_limit(
     assert all(r.text.startswith("Answer number") and not r.unpinned for r in results)
     requeues = sum([await proxy.metric("strict_requeues_total") for proxy in proxies])
     assert requeues == len(engine.calls) - 6 > 0
+
+
+async def test_a_request_that_was_sent_back_leaves_with_its_caller(engine, start_proxy):
+    proxy = await start_proxy(strict=engine.hold().url)
+    caller = proxy.post()
+    call = await engine.next_call()
+    await caller.hang_up()
+    await proxy.until("flight_callers", 0)
+    call.reply(429, {"error": "busy"})
+
+    await proxy.until("flights", 0)
+    assert len(engine.calls) == 1

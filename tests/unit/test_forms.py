@@ -33,6 +33,12 @@ def recorded(name):
 def said(reply):
     """Text, logprobs, finish reasons and usage, read without the code under test."""
     documents = events_of(reply.body) if reply.streamed else [json.loads(reply.body)]
+    if "choices" not in documents[0]:  # the native route
+        return {
+            "text": "".join(document["content"] for document in documents),
+            "logprobs": [e for d in documents for e in d.get("completion_probabilities", ())],
+            "finish": documents[-1]["stop_type"],
+        }
     choices = [choice for document in documents for choice in document["choices"]]
     return {
         "text": "".join(text_of({"choices": [choice]}) for choice in choices),

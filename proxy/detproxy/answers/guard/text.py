@@ -15,6 +15,9 @@ from itertools import pairwise
 from detproxy.answers.guard.repetition import Run, run_ending, runs_within
 
 _WINDOW = 500
+# A run at the end is a loop from any of these lengths and repeats.
+_ENDLESS = ((32, 12), (80, 3), (250, 2))
+_ENDLESS_IF_ENDED = ((80, 5), (400, 3))
 
 _WORD = re.compile(r"[^\W\d_]+")
 # A word, a number, a symbol, or one character of a script without spaces.
@@ -46,10 +49,10 @@ def doubt_text(text: str, prompt: str, ended: bool) -> Doubt | None:
         if _was_asked_for(run, prompt, ended):
             return None
         return Doubt.FLOOD if len(run.unit) == 1 else Doubt.LOOP
-    if _is_noise(tail):
-        return Doubt.NOISE
     # A sound start hides disorder from the whole window, so its later half is judged alone too.
     windows = {tail, tail[-_WINDOW // 2 :]}
+    if any(map(_is_noise, windows)):
+        return Doubt.NOISE
     if any(map(_is_soup, windows)) or _is_stammering(tail):
         return Doubt.SOUP
     if not ended and _is_circling(tail):
@@ -63,8 +66,10 @@ def _runaway(text: str, ended: bool) -> Run | None:
         shortest = 32 if run.unit == " " else 12  # indentation comes in long tokens
         if run.length >= max(shortest, 0.8 * len(text)) and run.repeats >= (10 if ended else 5):
             return run
-        if run.length >= 80 and run.repeats >= (5 if ended else 3):
-            return run
+        # The longer the unit, the fewer repeats can be chance or style.
+        for length, repeats in _ENDLESS_IF_ENDED if ended else _ENDLESS:
+            if run.length >= max(length, shortest * 2) and run.repeats >= repeats:
+                return run
     runs = dict.fromkeys(runs_within(text))  # a long run is found many times
     return next((run for run in runs if not _could_be_data(run.unit)), None)
 
