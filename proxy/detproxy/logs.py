@@ -81,4 +81,5 @@ def to_stderr(level: int = logging.INFO) -> Iterator[None]:
         yield
     finally:
         logging.root.removeHandler(handler)
+        _logger.setLevel(logging.NOTSET)
         writer.stop()

@@ -11,11 +11,12 @@ VLLM_PINS = [
     *([0, 1, 2, 15], [4, 5], [13, 14], [16, 17], [18, 19], [23, 24], [32], [33], [34, 42]),
     *([35, 43], [36], [37], [38], [41], [44, 45, 46]),
 ]
-VLLM_RELAYED = {"sampled": [3], "route": [29, 30, 31], "prompt_list": [39, 40]}
+VLLM_RELAYED = {"sampled": [3], "route": [29, 30, 31]}
 TGI_PINS = [[6], [7, 8, 9], [10, 11], [13, 14], [15], [20, 21], [22], [23, 24], [25, 26], [28]]
 TGI_RELAYED = {"sampled": [12, 27]}  # TGI refuses a temperature of 0 on its native routes
 
 TGI_CLIENTS = ("huggingface_hub", "text-generation", "lorax-client")
+LISTS = (39, 40)
 
 
 def send(proxy, request):
@@ -49,7 +50,7 @@ async def test_requests_that_mean_the_same_share_a_pin_across_clients_and_forms(
     rows_by_key, rows_by_text, rows_by_reason = (defaultdict(list) for _ in range(3))
 
     for row, request in enumerate(CLIENT_REQUESTS):
-        if not understands(request):
+        if not understands(request) or row in LISTS:
             continue
         result = await send(proxy, request)
         if result.cache_status.startswith("fwd=bypass"):
@@ -64,3 +65,13 @@ async def test_requests_that_mean_the_same_share_a_pin_across_clients_and_forms(
     assert list(rows_by_key.values()) == list(rows_by_text.values()) == pins
     assert rows_by_reason == relayed
     assert len(engine.calls) == len(pins) + sum(map(len, relayed.values()))
+
+
+async def test_lm_evals_lists_share_pins_with_its_single_prompts(start_engine, start_proxy):
+    engine = await start_engine(script=answer)
+    proxy = await start_proxy(engine)
+    alone = [(await send(proxy, CLIENT_REQUESTS[row])).text for row in (33, 34, 35)]
+    generated, scored = [await send(proxy, CLIENT_REQUESTS[row]) for row in LISTS]
+
+    assert [generated.text, *(choice["text"] for choice in scored.json["choices"])] == alone
+    assert len(engine.calls) == 4

@@ -33,7 +33,10 @@ def assert_parted_at_every_cut(dialect, free, ending):
 def test_a_recorded_stream_is_held_from_its_finish_reason_on(name):
     stream = RECORDINGS[name]["body"].encode()
     frames = [frame + b"\n\n" for frame in stream.split(b"\n\n")[:-1]]
-    last = next(i for i, e in enumerate(events_of(stream)) if e["choices"][0]["finish_reason"])
+    finishes = [
+        e["stop"] if "stop" in e else e["choices"][0]["finish_reason"] for e in events_of(stream)
+    ]
+    last = next(i for i, finish in enumerate(finishes) if finish)
     (dialect,) = ROUTES[RECORDINGS[name]["request"]["path"]]
 
     assert SSE.split(stream) == frames
