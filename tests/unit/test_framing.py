@@ -33,10 +33,8 @@ def assert_parted_at_every_cut(dialect, free, ending):
 def test_a_recorded_stream_is_held_from_its_finish_reason_on(name):
     stream = RECORDINGS[name]["body"].encode()
     frames = [frame + b"\n\n" for frame in stream.split(b"\n\n")[:-1]]
-    finishes = [
-        e["stop"] if "stop" in e else e["choices"][0]["finish_reason"] for e in events_of(stream)
-    ]
-    last = next(i for i, finish in enumerate(finishes) if finish)
+    results = (e["choices"][0] if "choices" in e else e for e in events_of(stream))
+    last = next(i for i, r in enumerate(results) if r.get("finish_reason") or r.get("stop"))
     (dialect,) = ROUTES[RECORDINGS[name]["request"]["path"]]
 
     assert SSE.split(stream) == frames
