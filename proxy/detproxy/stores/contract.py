@@ -44,8 +44,12 @@ class Store(ABC):
     async def close(self) -> None: ...
 
     @abstractmethod
+    async def look_up(self, keys: Sequence[str]) -> list[bytes | None]:
+        """Each key's record, which this call counts as used."""
+
     async def get(self, key: str) -> bytes | None:
-        """The record, which this call counts as used."""
+        (record,) = await self.look_up([key])
+        return record
 
     @abstractmethod
     async def lease(self, key: str, holder: str, seconds: float) -> bytes | Lease:

@@ -24,9 +24,9 @@ class MemoryStore(Store):
     async def close(self) -> None:
         self._records.clear()
 
-    async def get(self, key: str) -> bytes | None:
-        record, expires = self._records.get(key) or (None, 0)
-        return record if monotonic() < expires else None
+    async def look_up(self, keys: Sequence[str]) -> list[bytes | None]:
+        found = (self._records.get(key) or (None, 0) for key in keys)
+        return [record if monotonic() < expires else None for record, expires in found]
 
     async def lease(self, key: str, holder: str, seconds: float) -> bytes | Lease:
         if (record := await self.get(key)) is not None:

@@ -14,6 +14,7 @@ from detproxy.stores.tier import Held, MemoryTier
 from detproxy.tasks import Tasks
 
 _WATCH_INTERVAL = 2
+_KEYS_AT_ONCE = 32
 
 
 class Pins:
@@ -28,7 +29,8 @@ class Pins:
         self._calls = StoreCalls(store.name, timeout, metrics, tasks)
         self._metrics = metrics
         self._tasks = tasks
-        self._checks: dict[str, asyncio.Task[Held | None]] = {}
+        self._checks: dict[str, asyncio.Task[dict[str, Held | None]]] = {}
+        self._unsent: list[str] = []  # the keys of the check that is about to be sent
         metrics.memory_bytes.set_function(lambda: self.memory.size)
 
     @property
@@ -36,10 +38,15 @@ class Pins:
         return self._calls.up
 
     async def find(self, key: str) -> Held | None:
-        """Asks the store, once for all who ask meanwhile."""
+        """Asks the store, once for all who ask meanwhile, and for several keys in one call."""
         if key not in self._checks:
-            self._checks[key] = self._tasks.spawn(self._check(key))
-        return await asyncio.shield(self._checks[key])
+            if 0 < len(self._unsent) < _KEYS_AT_ONCE:
+                self._checks[key] = self._checks[self._unsent[0]]
+            else:
+                self._unsent = []
+                self._checks[key] = self._tasks.spawn(self._check(self._unsent))
+            self._unsent.append(key)
+        return (await asyncio.shield(self._checks[key]))[key]
 
     async def lease(self, key: str, holder: str) -> Held | Lease:
         sent = monotonic()
@@ -86,18 +93,23 @@ class Pins:
                 evictions = usage.evictions
             await asyncio.sleep(_WATCH_INTERVAL)
 
-    async def _check(self, key: str) -> Held | None:
-        sent = monotonic()
+    async def _check(self, keys: list[str]) -> dict[str, Held | None]:
+        if self._unsent is keys:
+            self._unsent = []
+        sent, found = monotonic(), dict[str, Held | None]()
         try:
-            return await self._take_in(
-                key, await self._calls.make("get", lambda: self._store.get(key)), sent
-            )
+            records = await self._calls.make("get", lambda: self._store.look_up(keys))
+            for key, record in zip(keys, records, strict=True):
+                try:
+                    found[key] = await self._take_in(key, record, sent)
+                except (NewerRecord, StoreError):  # the record is there, and of no use
+                    found[key] = self.memory.note(key, None, sent)
         except StoreError:
-            return self.memory.keep(key)
-        except NewerRecord:
-            return self.memory.note(key, None, sent)
+            found = {key: self.memory.keep(key) for key in keys}
         finally:
-            del self._checks[key]
+            for key in keys:
+                del self._checks[key]
+        return found
 
     async def _take_in(self, key: str, record: bytes | None, sent: float) -> Held | None:
         pin = None

@@ -79,9 +79,10 @@ class RedisStore(Store):
     async def close(self) -> None:
         await self._stack.aclose()
 
-    async def get(self, key: str) -> bytes | None:
-        (record,) = await self._ask(self._client.mget([self._pin(key)]))
-        return None if record is None else bytes(record)
+    async def look_up(self, keys: Sequence[str]) -> list[bytes | None]:
+        client = self._client
+        mget = client.mget_nonatomic if isinstance(client, RedisCluster) else client.mget
+        return list(await self._ask(mget([*map(self._pin, keys)])))
 
     async def lease(self, key: str, holder: str, seconds: float) -> bytes | Lease:
         found = await self._script(_LEASE, key, holder, _milliseconds(seconds))

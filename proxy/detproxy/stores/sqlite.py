@@ -33,11 +33,12 @@ class SqliteStore(Store):
         await self._reader.close()
         await self._writer.close()
 
-    async def get(self, key: str) -> bytes | None:
-        record = await self._reader.run(lambda db: _record(db, key))
-        if record is not None and self._limit:
-            self._used[key] = _now()
-        return record
+    async def look_up(self, keys: Sequence[str]) -> list[bytes | None]:
+        records = await self._reader.run(lambda db: [_record(db, key) for key in keys])
+        if self._limit:
+            found = (key for key, record in zip(keys, records, strict=True) if record is not None)
+            self._used |= dict.fromkeys(found, _now())
+        return records
 
     async def lease(self, key: str, holder: str, seconds: float) -> bytes | Lease:
         def take(db: Db) -> bytes | Lease:
