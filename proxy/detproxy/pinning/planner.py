@@ -85,6 +85,9 @@ class Planner:
         self.awaits_engine = not all(backend.identified for backend in self.router.backends)
 
     def _plan(self, call: Call, counted: Call) -> Plan | PromptList | Relay:
+        (first, *others) = self.router.dispatchers
+        if not (others or _is_generation(first.backend, call.path)):
+            return Relay(first, Bypass.ROUTE)  # nothing in its body could matter
         encodings = {value.lower() for _, value in select(counted.headers, (_ENCODING,))}
         body = parse_request(call.body) if encodings <= {"identity"} else None
         dispatcher = self.router.choose(body and body.get("model"))
