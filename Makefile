@@ -10,7 +10,7 @@ demo: .venv/.run  ## Show one answer through the proxy beside many from a simula
 test: .venv/.dev .tools/bin/redis-server .tools/bin/valkey-server .tools/bin/chromium  ## Unit tests, and scenarios against the real proxy and a scripted engine
 	$(BIN)/pytest -q -n 3
 
-test-engine: .venv/.dev .tools/bin/llama-server .tools/bin/ollama .tools/smol.gguf  ## Real clients, real llama.cpp and Ollama
+test-engine: .venv/.dev .tools/bin/llama-server .tools/bin/ollama .tools/smol.gguf .tools/lm-eval/ready  ## Real clients and lm-eval, real llama.cpp and Ollama
 	$(BIN)/pytest -q tests/engine
 
 DEPLOY_TOOLS := helm kubectl kube-apiserver etcd docker-compose prometheus promtool redis-server
@@ -50,6 +50,7 @@ lock: | $(BIN)/python  ## Resolve pyproject.toml into requirements/
 	$(LOCK) --all-extras --group dev -c requirements/run.txt pyproject.toml -o requirements/dev.txt
 	$(LOCK) --group model -c requirements/dev.txt -o requirements/model.txt
 	$(LOCK) --extra sagemaker -c requirements/dev.txt pyproject.toml -o requirements/image.txt
+	$(LOCK) --group eval -o requirements/eval.txt
 	echo hatchling | $(LOCK) - -o requirements/build.txt
 
 clean:
@@ -67,6 +68,11 @@ $(BIN)/python:
 
 .tools/bin/%:
 	scripts/obtain $*
+
+.tools/lm-eval/ready: requirements/eval.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q --no-deps --no-compile -r $<
+	@touch $@
 
 .tools/smol.gguf: scripts/smollm2_to_gguf.py | .venv/.model
 	@mkdir -p $(@D)
