@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo test test-engine test-deploy image bench docs lint format lock clean
+.PHONY: demo test test-engine test-deploy test-soak soak fuzz image bench docs lint format lock clean
 
 demo: .venv/.run  ## Show one answer through the proxy beside many from a simulated engine
 	$(BIN)/detproxy demo
@@ -18,14 +18,26 @@ DEPLOY_TOOLS := helm kubectl kube-apiserver etcd docker-compose prometheus promt
 test-deploy: .venv/.dev $(DEPLOY_TOOLS:%=.tools/bin/%)  ## Manifests, chart, compose, dashboards, alerts
 	$(BIN)/pytest -q tests/deploy
 
+test-soak: .venv/.dev .tools/bin/redis-server  ## The promise under seeded faults, briefly
+	$(BIN)/pytest -q tests/soak
+
+soak: .venv/.dev .tools/bin/redis-server  ## The same for a million requests
+	SOAK_REQUESTS=$${SOAK_REQUESTS:-1000000} $(BIN)/pytest -q tests/soak
+
+fuzz: .venv/.dev  ## The property tests, with many more rounds
+	FUZZ_ROUNDS=$${FUZZ_ROUNDS:-100000} $(BIN)/pytest -q -n 2 --timeout 3600 tests/fuzz
+
 DOCKER ?= docker
 IMAGE ?= detproxy:$(shell sed -n 's/^__version__ = "\(.*\)"/\1/p' proxy/detproxy/__init__.py)
 
 image:  ## Build and tag the container image
 	$(DOCKER) build -t $(IMAGE) .
 
-bench: .venv/.run .tools/bin/nginx .tools/bin/wrk .tools/bin/redis-server  ## Hits a second, a solo replica's use, upkeep of pins
+bench: .venv/.run .tools/bin/nginx .tools/bin/wrk .tools/bin/redis-server  ## Speed and memory, beside their targets
 	$(BIN)/python -m benchmarks.hits
+	$(BIN)/python -m benchmarks.replays
+	$(BIN)/python -m benchmarks.live
+	$(BIN)/python -m benchmarks.footprint
 	$(BIN)/python -m benchmarks.solo
 	$(BIN)/python -m benchmarks.upkeep
 

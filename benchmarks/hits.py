@@ -1,17 +1,18 @@
 """Hits a second: detproxy beside nginx's proxy_cache and a bare aiohttp server."""
 
 import json
-from statistics import median
+from statistics import geometric_mean, median
 
 import click
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks import machine, servers
+from benchmarks import servers
 from benchmarks.load import HEADERS, PATH, chat_bodies, requests_a_second
 from benchmarks.machine import Void
 from benchmarks.origin import ANSWER
+from benchmarks.report import Report
 
 PROMPT_KB = (1, 16, 64)  # not KiB: nginx's cache files hold the key's end as a 16-bit offset
 PROMPTS = 100
@@ -21,7 +22,7 @@ PROMPTS = 100
 @click.option("--seconds", type=click.IntRange(1), default=2, help="Of load, each time.")
 @click.option("--rounds", type=click.IntRange(1), default=3, help="The median is reported.")
 def main(seconds: int, rounds: int) -> None:
-    click.echo(machine.description())
+    report, ratios = Report(), []
     columns = ("Prompt", "detproxy", "nginx", "aiohttp", "÷ nginx", "÷ aiohttp", "Spread")
     table = Table(*columns, box=box.MARKDOWN)
     with (
@@ -43,7 +44,12 @@ def main(seconds: int, rounds: int) -> None:
             if extra := servers.calls_to(engine) - calls:
                 raise Void(f"{extra} requests reached the engine during hits")
             table.add_row(f"{kb} KB", *figures(rates))
+            ours, *others = map(median, zip(*rates, strict=True))
+            ratios.append([ours / other for other in others])
     Console().print(table)
+    report.at_least("Against nginx, geometric mean", geometric_mean(r[0] for r in ratios), 1.1)
+    report.at_least("Against bare aiohttp at 1 KB", ratios[0][1], 0.8)
+    report.print()
 
 
 def fill(name: str, cache: str, engine: str, bodies: list[bytes]) -> None:

@@ -14,12 +14,13 @@ HEADERS = {"Content-Type": "application/json", "Authorization": "Bearer bench"}
 CONNECTIONS = 32
 
 
-def chat_bodies(count: int, prompt_bytes: int) -> list[bytes]:
+def chat_bodies(count: int, prompt_bytes: int, **fields: object) -> list[bytes]:
     """Prompts differ only at the end, as they do after a shared preamble."""
     prompts = [f" {number}".rjust(prompt_bytes, "x") for number in range(count)]
     return [
         json.dumps(
             {"model": MODEL, "messages": [{"role": "user", "content": prompt}], "temperature": 0}
+            | fields
         ).encode()
         for prompt in prompts
     ]

@@ -17,6 +17,32 @@ from benchmarks.machine import Void, cores, on_core
 _http = build_opener(ProxyHandler({}))
 
 
+class Server(str):
+    """Its URL."""
+
+    pid: int
+    start_seconds: float
+
+    def resident_mib(self) -> float:
+        return (
+            int(Path(f"/proc/{self.pid}/statm").read_text().split()[1])
+            * os.sysconf("SC_PAGESIZE")
+            / 2**20
+        )
+
+    def cpu_seconds(self) -> float:
+        times = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+        return sum(map(int, times)) / os.sysconf("SC_CLK_TCK")
+
+
+@contextmanager
+def redis() -> Iterator[str]:
+    port = _free_port()
+    command = "redis-server", "--bind", "127.0.0.1", "--port", port, "--save", ""
+    with _serving(port, *command, core=cores()[1]):
+        yield f"redis://127.0.0.1:{port}"
+
+
 @contextmanager
 def origin() -> Iterator[str]:
     port = _free_port()
@@ -25,14 +51,15 @@ def origin() -> Iterator[str]:
 
 
 @contextmanager
-def detproxy(upstream: str, *flags: str) -> Iterator[str]:
+def detproxy(upstream: str, *flags: str, env: dict[str, str] | None = None) -> Iterator[Server]:
     """`detproxy serve` on a new SQLite file, unless `flags` name another store."""
     port = _free_port()
     with TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "detproxy", "serve", "--upstream", upstream]
         command += ["--engine", "openai", "--store", f"sqlite:///{folder}/pins.db"]
-        command += ["--listen", f"127.0.0.1:{port}", "--admin", "127.0.0.1:0", *flags]
-        with _serving(port, *command) as url:
+        command += ["--listen", f"127.0.0.1:{port}", "--admin", "127.0.0.1:0"]
+        command += ["--audit-rate", "0", *flags]
+        with _serving(port, *command, env={"XDG_STATE_HOME": folder} | (env or {})) as url:
             yield url
 
 
@@ -57,19 +84,24 @@ def calls_to(origin_url: str) -> int:
 
 
 @contextmanager
-def _serving(port: int, *command: object) -> Iterator[str]:
-    env = {name: value for name, value in os.environ.items() if not name.startswith("DETPROXY_")}
+def _serving(
+    port: int, *command: object, env: dict[str, str] | None = None, core: int | None = None
+) -> Iterator[Server]:
+    env = {n: v for n, v in os.environ.items() if not n.startswith("DETPROXY_")} | (env or {})
+    began, pinned = time.monotonic(), on_core(cores()[0] if core is None else core, *command)
     with (
         NamedTemporaryFile() as log,
-        subprocess.Popen(on_core(cores()[0], *command), env=env, stdout=log, stderr=log) as process,
+        subprocess.Popen(pinned, env=env, stdout=log, stderr=log) as process,
     ):
         try:
             deadline = time.monotonic() + 30
             while not _listening(port):
                 if process.poll() is not None or time.monotonic() > deadline:
                     raise Void(f"a server did not start:\n{Path(log.name).read_text()}")
-                time.sleep(0.05)
-            yield f"http://127.0.0.1:{port}"
+                time.sleep(0.01)
+            server = Server(f"http://127.0.0.1:{port}")
+            server.pid, server.start_seconds = process.pid, time.monotonic() - began
+            yield server
         finally:
             process.kill()
 

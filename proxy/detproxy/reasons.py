@@ -57,7 +57,8 @@ class Bypass(Reason):
 class Unpinned(Reason):
     """Why a pinnable request got an answer that is not its pin."""
 
-    ENGINE_ERROR = "engine_error", "The engine answered with a status other than 200."
+    ENGINE_ERROR = "engine_error", "The engine answered with a status that is neither 200 nor 4xx."
+    REJECTED = "rejected", "The engine refused the request with a 4xx."
     ERROR_EVENT = "error_event", "The engine reported an error under status 200."
     CUT = "cut", "The connection to the engine broke or fell silent during the answer."
     UNFINISHED = "unfinished", "A choice has no good finish reason, or the last event is missing."

@@ -40,9 +40,9 @@ class ProxyProcess(Client):
         self._reader = asyncio.create_task(self._read_log())
 
     @classmethod
-    async def start(cls, *arguments, env=None):
+    async def start(cls, *arguments, env=None, command=COMMAND):
         process = await asyncio.create_subprocess_exec(
-            *COMMAND,
+            *command,
             *("serve", *FREE_PORTS, *map(str, arguments)),
             env=os.environ | (env or {}),
             stdin=DEVNULL,

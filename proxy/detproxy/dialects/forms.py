@@ -16,13 +16,22 @@ _JSON = "application/json"
 def read(dialect: Dialect, reply: Reply, choices: int = 1) -> Answer:
     """What a whole and well-ended reply says. Any other raises `Broken`."""
     if reply.status != 200:
-        raise Broken(Unpinned.ENGINE_ERROR, status=reply.status)
+        reason = Unpinned.REJECTED if 400 <= reply.status < 500 else Unpinned.ENGINE_ERROR
+        raise Broken(reason, status=reply.status)
     with _shape_checked():
         answer = dialect.read(document(dialect, reply))
         finished = all(choice.finish in dialect.good_finishes for choice in answer.choices)
     # A stream can lose a whole choice and look complete. A document that parses cannot.
     if not finished or len(answer.choices) < (max(choices, 1) if reply.streamed else 1):
         raise Broken(Unpinned.UNFINISHED)
+    return answer
+
+
+def read_for_pin(dialect: Dialect, reply: Reply, choices: int, *, converts: bool) -> Answer:
+    """A pin is for good, so one that a later caller's form could not be made of is broken too."""
+    answer = read(dialect, reply, choices)
+    if converts and not reply.streamed:  # reading a stream has made its other form already
+        _converted(dialect, reply)
     return answer
 
 

@@ -13,7 +13,7 @@ def listed_tokens(entries: Iterable[Json] | None, tops: Iterable[list[Json]] = (
     apart = iter(tops)
     return [
         Token(
-            id=entry.get("id"),
+            id=token_id(entry.get("id")),
             text=_spelling(entry),
             logprob=logprob(entry["logprob"]) if "logprob" in entry else None,
             top=_known(
@@ -50,6 +50,10 @@ def ranked_tokens(positions: Iterable[Json | None] | None) -> list[Token]:
         top = _known((text, value) for _, text, value in entries)
         tokens.append(Token(None if number is None else int(number), text, logprob(value), top))
     return tokens
+
+
+def token_id(value: object) -> int | None:
+    return value if isinstance(value, int) else None
 
 
 def logprob(value: Any) -> float:

@@ -9,7 +9,7 @@ from detproxy.dialects.answer import Answer, Choice, Form, Reply, Token
 from detproxy.dialects.base import TOP_LOGPROBS, Dialect, names_remote_media
 from detproxy.dialects.deltas import add_up, group_by_index, overlay
 from detproxy.dialects.documents import Json, number, section, serialise, without
-from detproxy.dialects.logprobs import listed_tokens, parallel_tokens, ranked_tokens
+from detproxy.dialects.logprobs import listed_tokens, parallel_tokens, ranked_tokens, token_id
 from detproxy.reasons import Bypass
 
 
@@ -90,7 +90,7 @@ class OpenAI(Dialect):
             prompt, tokens = prompt or tokens[:echoed], tokens[echoed:]
         if (ids := choice.get("token_ids")) and len(tokens) in (0, len(ids)):
             known = tokens or [Token(None, "", None)] * len(ids)
-            tokens = [token._replace(id=id_) for token, id_ in zip(known, ids, strict=True)]
+            tokens = [token._replace(id=token_id(id_)) for token, id_ in zip(known, ids, strict=True)]
         return replace(self._read_choice(choice), tokens=tokens, prompt_tokens=prompt)
 
     def _as_prompt(self, text: str) -> object:

@@ -8,7 +8,7 @@ from detproxy.dialects.answer import Answer, Choice, Reply, Token
 from detproxy.dialects.base import Dialect
 from detproxy.dialects.deltas import group_by_index, one_or_all
 from detproxy.dialects.documents import Json, number, section
-from detproxy.dialects.logprobs import logprob
+from detproxy.dialects.logprobs import logprob, token_id
 from detproxy.reasons import Bypass
 
 _MEDIA = ("image_data", "audio_data", "video_data")
@@ -68,7 +68,7 @@ def _batch(body: Json) -> int:
 def _choice(result: Json) -> Choice:
     meta = result["meta_info"]
     tokens, prompt_tokens = (
-        [Token(id_, text or "", logprob(value)) for value, id_, text in meta.get(name) or ()]
+        [Token(token_id(id_), str(text or ""), logprob(value)) for value, id_, text in meta.get(name) or ()]
         for name in ("output_token_logprobs", "input_token_logprobs")
     )
     finish = section(meta, "finish_reason").get("type")

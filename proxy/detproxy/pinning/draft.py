@@ -28,7 +28,9 @@ def judged(plan: Plan, prompt: str, visit: Visit, received: Received) -> Draft:
     if fault := Unpinned.CUT if received.cut else received.lost:
         return Draft(received, replica, identity, fault)
     try:
-        answer = forms.read(plan.dialect, received.reply, plan.choices)
+        answer = forms.read_for_pin(
+            plan.dialect, received.reply, plan.choices, converts=plan.converts
+        )
     except Broken as broken:
         return Draft(received, replica, identity, broken.reason)
     if guard.has_corrupt_logprobs(answer, prompt):

@@ -52,6 +52,7 @@ def plan_for(
         dialect=dialect,
         decoding=decoding,
         form=dialect.form(body),
+        converts=dialect.converts(body),
         choices=dialect.choices(body),
         directives=directives,
         unpinned=Unpinned.BATCHED_PREFILL if unfit else None,

@@ -35,6 +35,7 @@ class Plan:
     dialect: Dialect
     decoding: Decoding
     form: Form
+    converts: bool  # whether one pin serves both forms
     choices: int
     directives: frozenset[Directive]
     unpinned: Unpinned | None  # why a new answer to it must not be pinned

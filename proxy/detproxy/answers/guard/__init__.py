@@ -22,7 +22,7 @@ def doubt(answer: Answer, prompt: str) -> Doubt | None:
 
 def _doubt(choice: Choice, prompt: str, tokens: int) -> Doubt | None:
     text = choice.text.removeprefix(prompt)
-    if choice.prompt_tokens and text == choice.text and len(choice.tokens) < 8:
+    if choice.prompt_tokens and text == choice.text and max(len(choice.tokens), tokens) < 8:
         return None  # the scores of a prompt: any text beyond a few tokens is that prompt's echo
     parts = [choice.reasoning, text, *(arguments for _, arguments in choice.tool_calls)]
     said = sum(map(len, parts))

@@ -1,0 +1,144 @@
+"""Delay that the proxy adds: to a relay, to a miss's first token, and to many live streams.
+
+The engine and its callers are bare sockets in this process. A token holds the time it was sent.
+"""
+
+import asyncio
+import json
+import os
+import re
+from itertools import count
+from statistics import median, quantiles
+from time import monotonic
+
+import click
+import uvloop
+
+from benchmarks import machine, servers
+from benchmarks.load import PATH, chat_bodies
+from benchmarks.machine import Void
+from benchmarks.origin import ANSWER, MODELS, chunk
+from benchmarks.report import Report
+
+TOKENS_A_SECOND = 50
+_STAMP = re.compile(rb"@([\d.]+)@")
+_LENGTH = re.compile(rb"Content-Length: (\d+)")
+_TOKEN = chunk(" @%.6f@", None)
+_HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: %b\r\n%b\r\n\r\n"
+_salts = count()
+
+
+def _chunked(data: bytes) -> bytes:
+    return b"%x\r\n%b\r\n" % (len(data), data)
+
+
+async def engine(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    try:
+        while True:
+            head = await reader.readuntil(b"\r\n\r\n")
+            length = _LENGTH.search(head)
+            body = json.loads(await reader.readexactly(int(length[1]))) if length else {}
+            if not body.get("stream"):
+                reply = ANSWER if body else json.dumps(MODELS).encode()
+                writer.write(
+                    _HEAD % (b"application/json", b"Content-Length: %d" % len(reply)) + reply
+                )
+                continue
+            writer.write(_HEAD % (b"text/event-stream", b"Transfer-Encoding: chunked"))
+            began = monotonic()
+            for token in range(1, body["max_tokens"] + 1):
+                writer.write(_chunked(_TOKEN % monotonic()))
+                await asyncio.sleep(began + token / TOKENS_A_SECOND - monotonic())
+            writer.write(_chunked(chunk("", "stop") + b"data: [DONE]\n\n") + _chunked(b""))
+    except (asyncio.IncompleteReadError, ConnectionError):
+        writer.close()
+
+
+class Caller(asyncio.Protocol):
+    """One connection. It notes when each token comes, and how late."""
+
+    def connection_made(self, transport: asyncio.Transport) -> None:
+        self.transport = transport
+
+    async def ask(self, **fields: object) -> "Caller":
+        (body,) = chat_bodies(1, 1000, salt=next(_salts), **fields)
+        self.delays: list[float] = []
+        self._end = b"0\r\n\r\n" if fields.get("stream") else ANSWER[-20:]
+        self._done = asyncio.get_running_loop().create_future()
+        self.first = self._asked = monotonic()
+        request = b"POST %b HTTP/1.1\r\nHost: bench\r\nContent-Length: %d\r\n\r\n%b"
+        self.transport.write(request % (PATH.encode(), len(body), body))
+        await self._done
+        return self
+
+    def data_received(self, data: bytes) -> None:
+        now, stamps = monotonic(), _STAMP.findall(data)
+        ended = data.endswith(self._end)
+        if not self.delays and (stamps or ended):
+            self.first = now - self._asked
+        self.delays += [now - float(stamp) for stamp in stamps]
+        if b"unpinned" in data or data.startswith((b"HTTP/1.1 4", b"HTTP/1.1 5")):
+            self._done.set_exception(RuntimeError(f"void run: {data[:300]!r}"))
+        elif ended:
+            self._done.set_result(None)
+
+
+async def connect(url: str) -> Caller:
+    port = int(url.rpartition(":")[2])
+    return (await asyncio.get_running_loop().create_connection(Caller, "127.0.0.1", port))[1]
+
+
+async def added_latency(direct: str, proxied: str, **fields: object) -> float:
+    callers = [await connect(url) for url in (direct, proxied)]
+    times = [[(await caller.ask(**fields)).first for caller in callers] for _ in range(200)]
+    without, through = map(median, zip(*times, strict=True))
+    return (through - without) * 1000
+
+
+async def p99_delay(url: str, streams: int) -> float:
+    """Each caller reads two answers of 250 tokens. They start over two seconds."""
+
+    async def read(number: int) -> list[float]:
+        await asyncio.sleep(2 * number / streams)
+        caller = await connect(url)
+        return [d for _ in range(2) for d in (await caller.ask(stream=True, max_tokens=250)).delays]
+
+    delays = [
+        delay for found in await asyncio.gather(*map(read, range(streams))) for delay in found
+    ]
+    if len(delays) < 0.99 * streams * 500:
+        raise Void(f"only {len(delays)} tokens arrived")
+    return quantiles(delays, n=100)[98] * 1000
+
+
+async def measure(streams: int) -> None:
+    report = Report()
+    server = await asyncio.start_server(engine, "127.0.0.1", 0, backlog=2048)
+    direct = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+    starting = servers.detproxy(direct)
+    proxy = await asyncio.to_thread(starting.__enter__)  # its first probe needs this loop
+    os.sched_setaffinity(0, {machine.cores()[1]})
+    try:
+        relayed = await added_latency(direct, proxy, temperature=1)
+        report.under("Added to a relayed request, p50 ms", relayed, 1)
+        first_token = await added_latency(direct, proxy, stream=True, max_tokens=1)
+        report.under("Added to a miss's first token, p50 ms", first_token, 2)
+        without, spent = await p99_delay(direct, streams), proxy.cpu_seconds()
+        through = await p99_delay(proxy, streams)
+        report.under(f"Added to a token of {streams} live streams, p99 ms", through - without, 10)
+        report.note(
+            "CPU for each of their tokens, µs", (proxy.cpu_seconds() - spent) / streams / 500 * 1e6
+        )
+    finally:
+        starting.__exit__(None, None, None)
+    report.print()
+
+
+@click.command(help=__doc__)
+@click.option("--streams", type=click.IntRange(1), default=300)
+def main(streams: int) -> None:
+    uvloop.run(measure(streams))
+
+
+if __name__ == "__main__":
+    main()

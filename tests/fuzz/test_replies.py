@@ -1,0 +1,83 @@
+"""A reply is either broken, or can be judged, pinned and given in every form."""
+
+import json
+from contextlib import suppress
+
+import pytest
+
+from detproxy.answers import guard
+from detproxy.answers.compare import Result, compare
+from detproxy.dialects import forms
+from detproxy.dialects.answer import Form, Reply
+from detproxy.dialects.holdback import Holdback
+from detproxy.engines import ENGINES
+from detproxy.reasons import Broken
+from tests.data import RECORDINGS, load
+from tests.fuzz.mutations import damaged, mutated, rounds
+from tests.support.wire import wire_for
+
+FORMS = [Form(stream, extras) for stream in (False, True) for extras in (False, True)]
+CALL = {"id": "c", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+
+
+def examples(engine):
+    """Sound unary answers on each route, with the request that they answer."""
+    for path, dialects in engine.routes.items():
+        for dialect in dialects:
+            body = dialect.with_extras(dialect.question("m", "Hi", 4))
+            wire = wire_for(path, body, 1, engine.name)
+            if dialect.generates:
+                yield dialect, body, wire.document(["One", " two"], wire.good_finish)
+            else:
+                yield dialect, body, {"data": [{"embedding": [0.5]}, {"embedding": "AACAPw=="}]}
+            if dialect.family == "openai-chat":
+                choice = {"message": {"tool_calls": [CALL]}, "finish_reason": "tool_calls"}
+                yield dialect, body, {"choices": [choice]}
+                yield dialect, body, json.loads(RECORDINGS["chat_logprobs_unary"]["body"])
+            if dialect.family == "openai-completions":
+                yield from (
+                    (dialect, body, c["response"]) for c in load("logprob-faults.json")[1:3]
+                )
+
+
+def spoilt(dialect, body, document, random):
+    reply = Reply(200, (), json.dumps(document).encode())
+    if dialect.converts(body) and random.random() < 0.5:
+        events = mutated(dialect.scatter(document, reply), random)
+        data = b"".join(dialect.framing.frame(e) for e in events if isinstance(e, dict))
+        reply = Reply(200, (), data + b"data: [DONE]\n\n" * bool(dialect.done), streamed=True)
+    else:
+        reply = Reply(200, (), json.dumps(mutated(document, random)).encode())
+    data = damaged(reply.body, random) if random.random() < 0.15 else reply.body
+    return Reply(200, (), data, reply.streamed)
+
+
+@pytest.mark.parametrize("engine", ENGINES.values(), ids=ENGINES)
+def test_a_reply_that_could_be_pinned_can_be_served(engine):
+    known, accepted = list(examples(engine)), 0
+    for random in rounds(engine.name, 0.3):
+        dialect, body, document = random.choice(known)
+        reply = spoilt(dialect, body, document, random)
+        if reply.streamed:
+            holdback, cut = Holdback(dialect), random.randint(0, len(reply.body))
+            free = holdback.feed(reply.body[:cut]) + holdback.feed(reply.body[cut:])
+            ending = holdback.take()
+            assert free + ending == reply.body
+            dialect.framing.mark(forms.plain_stream(dialect, ending), "unpinned")
+            forms.is_overload(dialect, forms.first_payload(dialect, reply.body))
+        with suppress(Broken):
+            forms.joined([reply, reply])
+        try:
+            answer = forms.read_for_pin(dialect, reply, 1, converts=dialect.converts(body))
+        except Broken as broken:
+            assert not isinstance(broken.error, dict) or forms.error_reply(dialect, broken.error)
+            continue
+        accepted += 1
+        guard.doubt(answer, "Hi")
+        guard.has_corrupt_logprobs(answer, "Hi")
+        assert compare(answer, answer).result is Result.SAME
+        compare(answer, forms.read(dialect, Reply(200, (), json.dumps(document).encode())))
+        for form in FORMS:
+            if dialect.converts(body) or form.stream == reply.streamed:
+                assert forms.render(dialect, reply, form).streamed == form.stream
+    assert accepted > 50

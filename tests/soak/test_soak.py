@@ -1,0 +1,109 @@
+"""The promise under seeded faults. SOAK_REQUESTS and SOAK_SEED set the run."""
+
+import asyncio
+import os
+import sys
+from functools import partial
+from pathlib import Path
+from random import Random
+from time import monotonic
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.soak.callers import Callers
+from tests.soak.checker import History, violations
+from tests.soak.engine import UnrulyEngine
+from tests.soak.fleet import Fleet
+from tests.support.client import eventually
+from tests.support.process import COMMAND
+
+REQUESTS = int(os.environ.get("SOAK_REQUESTS", 20_000))
+SEED = int(os.environ.get("SOAK_SEED", 1))
+CALLERS = 16  # on each instance
+REDIS_POOL = 64  # connections that an instance may keep from a stall
+IDLE = ("flights", "flight_callers", "requests_in_progress", "replica_outstanding")
+
+pytestmark = pytest.mark.timeout(180 + REQUESTS // 500)
+
+
+class Soak:
+    def __init__(self, command, redis):
+        self.history = History()
+        self.engine = UnrulyEngine(self.history, Random(SEED))
+        self.callers = Callers(self.history, Random(SEED + 1))
+        self.fleet = Fleet(
+            command, self.engine, redis, self.callers, self.history, Random(SEED + 2)
+        )
+
+    async def until(self, requests):
+        """Whole rounds of faults, until that many requests have been sent."""
+        done = asyncio.Event()
+        async with asyncio.TaskGroup() as group:
+            for number in list(range(3)) * CALLERS:
+                port = partial(self.fleet.port, number)
+                group.create_task(self.callers.keep_asking(port, done.is_set))
+            await self.fleet.round_of_faults()
+            while self.callers.counts["requests"] < requests:
+                await self.fleet.round_of_faults()
+            done.set()
+
+    async def at_rest(self):
+        """The open files and resident MiB of the instance that is never killed."""
+        for instance in self.fleet.instances:
+            for gauge in IDLE:
+                await instance.until(gauge, 0)
+        page = (await self.fleet.instances[0].admin("/metrics")).body.decode()
+        values = {s.name: s.value for f in text_string_to_metric_families(page) for s in f.samples}
+        return values["process_open_fds"], values["process_resident_memory_bytes"] / 2**20
+
+
+@pytest.fixture
+def start_soak(stack, start_redis):
+    async def start(command):
+        soak = Soak(command, await start_redis("--appendonly", "yes", "--appendfsync", "always"))
+        await soak.engine.start()
+        stack.push_async_callback(soak.engine.stop)
+        stack.push_async_callback(soak.fleet.close)
+        await soak.fleet.start()
+        return soak
+
+    return start
+
+
+async def test_no_key_has_two_answers_and_nothing_leaks(start_soak, capsys):
+    soak, began = await start_soak(COMMAND), monotonic()
+    cold = await soak.at_rest()
+    await soak.until(REQUESTS // 10)
+    warm = await soak.at_rest()
+    await soak.until(REQUESTS)
+    seconds = monotonic() - began
+
+    async def sockets_closed():
+        return (found := await soak.at_rest())[0] <= cold[0] + REDIS_POOL and found
+
+    last = await eventually(sockets_closed, "idle connections to close")
+    history, counts = soak.history, soak.callers.counts
+    pins = {(response.key, response.answer) for response in history.served}
+    keys = {key for key, _ in pins}
+    with capsys.disabled():
+        print(f"\nseed {SEED}, {seconds:.0f} s: {dict(counts)}, {len(history.served)} pinned")
+        print(f"{len(keys)} keys, {len(pins)} pins, {dict(soak.fleet.faults)}")
+        print(f"generations, by their fault: {dict(soak.engine.faults)}")
+        print(f"open files and MiB: {cold} at the start, {warm} when warm, {last} at the end")
+
+    assert not list(violations(history))
+    assert last[1] <= 1.1 * warm[1]
+    assert not [line for i in soak.fleet.instances for line in i.log if line["level"] == "error"]
+    # Or the run showed nothing.
+    assert len(history.served) > 0.8 * counts["requests"]
+    assert len(pins) > len(keys) > 100
+    assert all(counts[kind] for kind in ("slow", "vanishing", "unpinned", "broken off"))
+    assert len(soak.engine.faults) == 4
+
+
+async def test_the_checker_fails_when_the_last_writer_wins(start_soak):
+    soak = await start_soak((sys.executable, Path(__file__).with_name("last_writer_wins.py")))
+    await soak.fleet.pause()
+
+    assert [fault for fault in violations(soak.history) if "no purge between" in fault]
