@@ -51,8 +51,9 @@ format: .venv/.dev
 	$(BIN)/ruff check --fix-only -q .
 	$(BIN)/ruff format -q .
 
-docs: .venv/.dev  ## Rewrite the tables that are made from the code
+docs: .venv/.dev  ## Rewrite the tables and dashboards that are made from the code
 	$(BIN)/python scripts/docs_tables.py
+	$(BIN)/python -m scripts.dashboards
 
 LOCK := $(BIN)/uv pip compile -q --universal --python-version 3.11 --no-header --no-annotate
 

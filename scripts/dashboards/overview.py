@@ -17,7 +17,7 @@ from scripts.dashboards.promql import (
 
 PINNABLE = 'outcome=~"hit|collapsed|miss|unpinned"'
 JUDGED, DIVERGED, STRICT = 'result!="failed"', 'result="diverged"', 'pool="strict"'
-LOST = 'outcome="unpinned"', 'reason!="engine_error"'
+LOST = 'outcome="unpinned"', 'reason!="rejected"'
 ALL_BACKENDS = " Covers every backend."
 
 
@@ -75,7 +75,7 @@ PROMISE = [
         ),
         graph(
             "Why answers go unpinned",
-            "These callers got a marked answer. `engine_error` is any status other than 200, a "
+            "These callers got a marked answer. `rejected` is any 4xx of the engine, a "
             "caller's own mistake included." + ALL_BACKENDS,
             "reqps",
             reasons("unpinned"),

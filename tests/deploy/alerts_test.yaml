@@ -16,7 +16,7 @@ tests:
         values: 0+10x40
       - series: detproxy_requests_total{job="mistakes", outcome="unpinned"}
         values: 0+10x40
-      - series: detproxy_reasons_total{job="mistakes", outcome="unpinned", reason="engine_error"}
+      - series: detproxy_reasons_total{job="mistakes", outcome="unpinned", reason="rejected"}
         values: 0+10x40
       - series: detproxy_requests_total{job="burst", outcome="unpinned"}
         values: 0x10 50x30

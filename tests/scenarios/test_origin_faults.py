@@ -138,7 +138,8 @@ async def test_an_error_status_is_shared_once_and_ejects_no_replica(status, engi
 
     for result in await asyncio.gather(*callers):
         assert (result.status, result.body) == (status, b'{"error": "no"}')
-        assert (result.headers["Retry-After"], result.unpinned) == ("7", "engine_error")
+        reason = "rejected" if status < 500 else "engine_error"
+        assert (result.headers["Retry-After"], result.unpinned) == ("7", reason)
     assert (len(engine.calls), await proxy.metric("replica_up")) == (1, 1)
     await assert_nothing_was_pinned(engine, proxy)
 

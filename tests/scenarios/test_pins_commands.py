@@ -7,6 +7,7 @@ import signal
 import sqlite3
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from subprocess import PIPE
 
 import pytest
@@ -61,7 +62,10 @@ async def keys(store, *filters):
 
 async def spawn(store, *arguments, before=()):
     command = (*before, *COMMAND, "pins", *arguments, "--store", store)
-    return await asyncio.create_subprocess_exec(*command, stdin=PIPE, stdout=PIPE, stderr=PIPE)
+    # A shell's background job ignores SIGINT, and its children would inherit that.
+    heeding = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    pipes = {"stdin": PIPE, "stdout": PIPE, "stderr": PIPE}
+    return await asyncio.create_subprocess_exec(*command, preexec_fn=heeding, **pipes)
 
 
 def like(pin, number, *, model="m", identity=None, ttl=None, **provenance):

@@ -83,7 +83,7 @@ def test_an_assembled_stream_matches_the_engines_own_unary_answer(stream, unary)
 
 @pytest.mark.parametrize("name", sorted(set(ON_ROUTES) - set(ANSWERS)))
 def test_a_recorded_error_is_broken(name):
-    with pytest.raises(Broken, match=Unpinned.ENGINE_ERROR):
+    with pytest.raises(Broken, match=f"{Unpinned.ENGINE_ERROR}|{Unpinned.REJECTED}"):
         forms.read(*recorded(name))
 
 

@@ -90,7 +90,9 @@ class OpenAI(Dialect):
             prompt, tokens = prompt or tokens[:echoed], tokens[echoed:]
         if (ids := choice.get("token_ids")) and len(tokens) in (0, len(ids)):
             known = tokens or [Token(None, "", None)] * len(ids)
-            tokens = [token._replace(id=token_id(id_)) for token, id_ in zip(known, ids, strict=True)]
+            tokens = [
+                token._replace(id=token_id(id_)) for token, id_ in zip(known, ids, strict=True)
+            ]
         return replace(self._read_choice(choice), tokens=tokens, prompt_tokens=prompt)
 
     def _as_prompt(self, text: str) -> object:

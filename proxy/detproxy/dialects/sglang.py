@@ -68,7 +68,10 @@ def _batch(body: Json) -> int:
 def _choice(result: Json) -> Choice:
     meta = result["meta_info"]
     tokens, prompt_tokens = (
-        [Token(token_id(id_), str(text or ""), logprob(value)) for value, id_, text in meta.get(name) or ()]
+        [
+            Token(token_id(id_), str(text or ""), logprob(value))
+            for value, id_, text in meta.get(name) or ()
+        ]
         for name in ("output_token_logprobs", "input_token_logprobs")
     )
     finish = section(meta, "finish_reason").get("type")

@@ -4,13 +4,13 @@
 groups:
   - name: detproxy
     rules:
-      # engine_error is left out: it includes the engine's 400 for a caller's own mistake.
+      # `rejected` is left out: it is the engine's 4xx, mostly for a caller's own mistake.
       - alert: DetproxyUnpinnedAnswers
         expr: |
-          sum by (namespace, job) (rate(detproxy_reasons_total{outcome="unpinned", reason!="engine_error"}[10m]))
+          sum by (namespace, job) (rate(detproxy_reasons_total{outcome="unpinned", reason!="rejected"}[10m]))
             / sum by (namespace, job) (rate(detproxy_requests_total{outcome=~"hit|collapsed|miss|unpinned"}[10m])) > 0.01
           and
-          sum by (namespace, job) (increase(detproxy_reasons_total{outcome="unpinned", reason!="engine_error"}[10m])) >= 5
+          sum by (namespace, job) (increase(detproxy_reasons_total{outcome="unpinned", reason!="rejected"}[10m])) >= 5
         for: 15m
         labels:
           severity: critical
