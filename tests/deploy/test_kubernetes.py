@@ -11,7 +11,7 @@ import yaml
 from yarl import URL
 
 from detproxy import __version__
-from detproxy.config import BackendSettings, Settings
+from detproxy.config import BackendSettings, Limits, Settings
 from detproxy.engines import ENGINES
 from detproxy.stores import store_at
 from tests.support.manifests import (
@@ -265,4 +265,6 @@ def test_the_chart_keeps_up_with_the_proxy():
     ours = {"listen", "admin", "admin_token", "admin_token_file", "store", "store_password"}
     offered = set(schema["properties"]["config"]["properties"])
     assert offered == Settings.model_fields.keys() - BackendSettings.model_fields.keys() - ours
+    limits = schema["properties"]["config"]["properties"]["limits"]["properties"]
+    assert {*limits, "store"} == set(Limits.model_fields)
     assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == __version__

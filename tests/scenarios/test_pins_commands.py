@@ -68,6 +68,11 @@ async def spawn(store, *arguments, before=()):
     return await asyncio.create_subprocess_exec(*command, preexec_fn=heeding, **pipes)
 
 
+async def is_asleep(process):
+    ps = await asyncio.create_subprocess_exec("ps", "-o", "stat=", str(process.pid), stdout=PIPE)
+    return (await ps.communicate())[0].strip().startswith(b"S")
+
+
 def like(pin, number, *, model="m", identity=None, ttl=None, **provenance):
     key = f"{number:08x}" * 8
     parts = pin.parts._replace(identity=identity or pin.parts.identity)
@@ -271,6 +276,8 @@ class TestAsAProcess:
     async def test_one_interrupt_ends_the_question(self, store, pin):
         process = await spawn(store, "purge", "--all")
         await process.stderr.readuntil(b"[y/N]")
+        # Python misses a signal that comes between a prompt and its read.
+        await eventually(partial(is_asleep, process))
 
         process.send_signal(signal.SIGINT)
 
