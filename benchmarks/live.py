@@ -4,10 +4,12 @@ The engine and its callers are bare sockets in this process. A token holds the t
 """
 
 import asyncio
+import gc
 import json
 import os
 import re
-from itertools import count
+from contextlib import ExitStack
+from itertools import chain, count
 from statistics import median, quantiles
 from time import monotonic
 
@@ -21,6 +23,8 @@ from benchmarks.origin import ANSWER, MODELS, chunk
 from benchmarks.report import Report
 
 TOKENS_A_SECOND = 50
+TOKENS = 250  # in an answer
+ANSWERS = 3
 _STAMP = re.compile(rb"@([\d.]+)@")
 _LENGTH = re.compile(rb"Content-Length: (\d+)")
 _TOKEN = chunk(" @%.6f@", None)
@@ -50,7 +54,7 @@ async def engine(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> 
                 writer.write(_chunked(_TOKEN % monotonic()))
                 await asyncio.sleep(began + token / TOKENS_A_SECOND - monotonic())
             writer.write(_chunked(chunk("", "stop") + b"data: [DONE]\n\n") + _chunked(b""))
-    except (asyncio.IncompleteReadError, ConnectionError):
+    except (asyncio.IncompleteReadError, asyncio.CancelledError, ConnectionError):
         writer.close()
 
 
@@ -90,54 +94,59 @@ async def connect(url: str) -> Caller:
 
 async def added_latency(direct: str, proxied: str, **fields: object) -> float:
     callers = [await connect(url) for url in (direct, proxied)]
-    times = [[(await caller.ask(**fields)).first for caller in callers] for _ in range(200)]
+    times = [[(await caller.ask(**fields)).first for caller in callers] for _ in range(500)]
     without, through = map(median, zip(*times, strict=True))
     return (through - without) * 1000
 
 
 async def p99_delay(url: str, streams: int) -> float:
-    """Each caller reads two answers of 250 tokens. They start over two seconds."""
+    """A steady state: callers start evenly over one answer's time, and each reads three."""
+    seconds = TOKENS / TOKENS_A_SECOND
 
     async def read(number: int) -> list[float]:
-        await asyncio.sleep(2 * number / streams)
-        caller = await connect(url)
-        return [d for _ in range(2) for d in (await caller.ask(stream=True, max_tokens=250)).delays]
+        await asyncio.sleep(seconds * number / streams)
+        caller, delays = await connect(url), []
+        for _ in range(ANSWERS):
+            delays += (await caller.ask(stream=True, max_tokens=TOKENS)).delays
+        # Only while every stream is running.
+        skipped = TOKENS - TOKENS * number // streams
+        return delays[skipped : skipped + (ANSWERS - 1) * TOKENS]
 
-    delays = [
-        delay for found in await asyncio.gather(*map(read, range(streams))) for delay in found
-    ]
-    if len(delays) < 0.99 * streams * 500:
+    delays = [*chain(*await asyncio.gather(*map(read, range(streams))))]
+    if len(delays) < 0.99 * streams * (ANSWERS - 1) * TOKENS:
         raise Void(f"only {len(delays)} tokens arrived")
     return quantiles(delays, n=100)[98] * 1000
 
 
-async def measure(streams: int) -> None:
+async def measure(report: Report, direct: str, proxy: servers.Server, streams: int) -> None:
+    relayed = await added_latency(direct, proxy, temperature=1)
+    report.under("Added to a relayed request, p50 ms", relayed, 1)
+    first_token = await added_latency(direct, proxy, stream=True, max_tokens=1)
+    report.under("Added to a miss's first token, p50 ms", first_token, 2)
+    without, spent = await p99_delay(direct, streams), proxy.cpu_seconds()
+    through = await p99_delay(proxy, streams)
+    report.under(f"Added to a token of {streams} live streams, p99 ms", through - without, 10)
+    each = (proxy.cpu_seconds() - spent) / (streams * ANSWERS * TOKENS)
+    report.note("CPU for each of their tokens, µs", each * 1e6)
+
+
+async def run(streams: int) -> None:
     report = Report()
     server = await asyncio.start_server(engine, "127.0.0.1", 0, backlog=2048)
     direct = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
-    starting = servers.detproxy(direct)
-    proxy = await asyncio.to_thread(starting.__enter__)  # its first probe needs this loop
-    os.sched_setaffinity(0, {machine.cores()[1]})
-    try:
-        relayed = await added_latency(direct, proxy, temperature=1)
-        report.under("Added to a relayed request, p50 ms", relayed, 1)
-        first_token = await added_latency(direct, proxy, stream=True, max_tokens=1)
-        report.under("Added to a miss's first token, p50 ms", first_token, 2)
-        without, spent = await p99_delay(direct, streams), proxy.cpu_seconds()
-        through = await p99_delay(proxy, streams)
-        report.under(f"Added to a token of {streams} live streams, p99 ms", through - without, 10)
-        report.note(
-            "CPU for each of their tokens, µs", (proxy.cpu_seconds() - spent) / streams / 500 * 1e6
-        )
-    finally:
-        starting.__exit__(None, None, None)
+    with ExitStack() as stack:
+        # In a thread, since its first probe needs this loop.
+        proxy = await asyncio.to_thread(stack.enter_context, servers.detproxy(direct))
+        os.sched_setaffinity(0, {machine.cores()[1]})
+        gc.disable()  # or this process's own pauses would count as delay
+        await measure(report, direct, proxy, streams)
     report.print()
 
 
 @click.command(help=__doc__)
 @click.option("--streams", type=click.IntRange(1), default=300)
 def main(streams: int) -> None:
-    uvloop.run(measure(streams))
+    uvloop.run(run(streams))
 
 
 if __name__ == "__main__":

@@ -87,7 +87,8 @@ def calls_to(origin_url: str) -> int:
 def _serving(
     port: int, *command: object, env: dict[str, str] | None = None, core: int | None = None
 ) -> Iterator[Server]:
-    env = {n: v for n, v in os.environ.items() if not n.startswith("DETPROXY_")} | (env or {})
+    unset = ("DETPROXY_", "PYTHONDONTWRITEBYTECODE")  # an installed proxy has its bytecode
+    env = {n: v for n, v in os.environ.items() if not n.startswith(unset)} | (env or {})
     began, pinned = time.monotonic(), on_core(cores()[0] if core is None else core, *command)
     with (
         NamedTemporaryFile() as log,

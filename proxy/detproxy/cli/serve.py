@@ -1,6 +1,7 @@
 """`detproxy serve`."""
 
 import asyncio
+import gc
 import signal
 from typing import Any
 
@@ -30,9 +31,17 @@ async def _serve(settings: Settings) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     async with running(settings) as proxy:
+        _collect_seldom()
         await stop.wait()
         stop.clear()
         finishing = asyncio.create_task(proxy.finish())
         finishing.add_done_callback(lambda _: stop.set())
         await stop.wait()  # or a second signal
         finishing.cancel()
+
+
+def _collect_seldom() -> None:
+    """A full collection stops every stream, and a request leaves it no cycle to find."""
+    gc.freeze()
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, middle, 10 * old)

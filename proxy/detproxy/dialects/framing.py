@@ -9,6 +9,7 @@ from detproxy.dialects.documents import Json, serialise
 class Framing(ABC):
     content_type: str
     keep_alive: bytes
+    end: bytes  # of a frame, as most engines write it
     _frame_end: re.Pattern[bytes]
 
     @abstractmethod
@@ -34,6 +35,7 @@ class Framing(ABC):
 class ServerSentEvents(Framing):
     content_type = "text/event-stream"
     keep_alive = b": keep-alive\n\n"
+    end = b"\n\n"
     _frame_end = re.compile(rb"\n\r?\n")
 
     def whole(self, data: bytes | bytearray, start: int = 0, end: int | None = None) -> int:
@@ -63,6 +65,7 @@ class NamedEvents(ServerSentEvents):
 class JsonLines(Framing):
     content_type = "application/x-ndjson"
     keep_alive = b" "  # before the next line's JSON: clients do not expect a blank line
+    end = b"\n"
     _frame_end = re.compile(rb"\n")
 
     def whole(self, data: bytes | bytearray, start: int = 0, end: int | None = None) -> int:

@@ -15,13 +15,16 @@ class Holdback:
         self.held = bytearray()
 
     def feed(self, chunk: bytes) -> bytes:
-        held = self.held
+        held, dialect = self.held, self._dialect
+        usual = not held and not self._ended and chunk.endswith(dialect.framing.end)
+        if usual and not dialect.ending.search(chunk):
+            return chunk
         searched = max(len(held) - _OVERLAP, 0)
         held += chunk
         if self._ended:
             return b""
-        frames = bytes(held[: self._dialect.framing.whole(held, searched)])
-        free = ending_of(self._dialect, frames)
+        frames = bytes(held[: dialect.framing.whole(held, searched)])
+        free = ending_of(dialect, frames)
         self._ended = free < len(frames)
         del held[:free]
         return frames[:free]

@@ -26,11 +26,16 @@ class Seat:
         self.unpinned: Unpinned | None = None  # set if that is known before they end
         self.ending: Ending | None = None
         self.backlog = 0
+        self.begun = False  # whether the caller has bytes of this generation
         self.changed = asyncio.Event()
         self.on_read: Callable[[], None] = lambda: None
         self._pieces: list[bytes] = []
+        self._write_now: Callable[[bytes], bool] | None = None
 
     def push(self, piece: bytes) -> None:
+        if self._write_now and not self.backlog and self._write_now(piece):
+            self.begun = True
+            return
         self._pieces.append(piece)
         self.backlog += len(piece)
         self.changed.set()
@@ -38,7 +43,17 @@ class Seat:
     def take(self) -> bytes:
         pieces, self._pieces, self.backlog = self._pieces, [], 0
         self.on_read()
+        self.begun = self.begun or any(pieces)
         return b"".join(pieces)
+
+    async def idle(self, write_now: Callable[[bytes], bool]) -> None:
+        """Until a backlog or the ending. Waking a task would cost more than a token's write."""
+        self.changed.clear()
+        self._write_now = write_now
+        try:
+            await self.changed.wait()
+        finally:
+            self._write_now = None
 
     def end(self, ending: Ending) -> None:
         self.ending = ending

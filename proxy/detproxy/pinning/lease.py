@@ -92,6 +92,7 @@ class Claim:
     async def release(self, *, failed: bool) -> None:
         if self._renewal:
             self._renewal.cancel()
+            self._renewal = None  # its traceback leads back here, and would keep the flight
         if self._maybe_held:
             await self._pins.release(self._key, self._holder, failed=failed)
         self._maybe_held, self.over = False, True

@@ -67,19 +67,17 @@ class _HttpResponse(Response):
         self.status = reply.status
         self.headers = end_to_end(tuple(reply.headers.items()))
         self._reply = reply
+        self._content = reply.content
         self._idle = idle
         # One timer for the whole reply: one for each read would cost as much as the read.
         self._waiting_since: float | None = None
         self._timer: asyncio.TimerHandle | None = None
 
     async def read(self) -> bytes:
-        content = self._reply.content
+        self._waiting_since = monotonic()
+        self._timer = self._timer or self._watch(self._idle)
         try:
-            if (chunk := content.read_nowait()) or content.at_eof():
-                return chunk
-            self._waiting_since = monotonic()
-            self._timer = self._timer or self._watch(self._idle)
-            return await content.readany()
+            return await self._content.readany()
         except _FAILURES as error:
             raise _translated(error) from None
         finally:
@@ -100,7 +98,7 @@ class _HttpResponse(Response):
         if (left := self._waiting_since + self._idle - monotonic()) > 0:
             self._timer = self._watch(left)
         else:
-            self._reply.content.set_exception(TimeoutError())
+            self._content.set_exception(TimeoutError())
 
 
 def _spelt_alike(headers: Headers) -> Headers:

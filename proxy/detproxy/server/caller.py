@@ -15,7 +15,7 @@ from detproxy.routing.transport import Call, end_to_end
 from detproxy.server.recipient import Recipient, error_in
 
 ONE_WRITE = 2**17  # a larger body may have to wait for the caller, and so needs a time limit
-_UNPAUSED = 2**15  # below this many unsent bytes, a transport never makes a writer wait
+_KEEPING_UP = 2**15  # unsent bytes, beyond which a write waits for the caller
 _SLICE = 2**18
 
 
@@ -26,12 +26,13 @@ class Callers(set["Caller"]):
 
 
 class Caller(Recipient):
-    __slots__ = ("_callers", "_request", "_settings", "_size", "response", "started")
+    __slots__ = ("_callers", "_chunked", "_request", "_settings", "_size", "response", "started")
 
     def __init__(self, request: web.BaseRequest, settings: Settings, callers: Callers) -> None:
         super().__init__()
         self._callers = callers
         self._size = 0
+        self._chunked = False
         callers.add(self)
         self._request = request
         self._settings = settings
@@ -70,14 +71,22 @@ class Caller(Recipient):
             await self.response.prepare(self._request)
         except ConnectionError:
             raise Refused(Refusal.CALLER_LEFT) from None
+        self._chunked = "Transfer-Encoding" in self.response.headers
+
+    def write_now(self, data: bytes) -> bool:
+        transport = self._request.transport
+        if not (data and self._chunked and transport) or transport.is_closing():
+            return False
+        if transport.get_write_buffer_size() + len(data) > _KEEPING_UP:
+            return False
+        transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+        return True
 
     async def write(self, data: bytes) -> None:
         assert self.response is not None
-        transport = self._request.transport
+        if self.write_now(data):
+            return
         try:
-            if transport and transport.get_write_buffer_size() + len(data) < _UNPAUSED:
-                await self.response.write(data)  # a timer would cost as much as the write
-                return
             for start in range(0, len(data), _SLICE):
                 async with asyncio.timeout(self._settings.timeouts.client):
                     await self.response.write(data[start : start + _SLICE])

@@ -48,7 +48,6 @@ class Delivery:
         streams = seat.plan.form.stream and seat.plan.dialect.framing.keep_alive
         patient = not streams or seat.plan.directives & _NO_KEEP_ALIVE
         self._keep_alive = None if patient else keep_alive
-        self._begun = False  # whether the caller has bytes of this generation
 
     async def run(self) -> bool:
         """Returns False if the caller must try again."""
@@ -83,12 +82,10 @@ class Delivery:
             raise Refused(Refusal.BROKEN_ANSWER)
         await self._open(self._visible(seat.head))
         while seat.backlog or not seat.ending:
-            seat.changed.clear()
             if data := seat.take():
-                self._begun = True
                 await caller.write(data)
             else:
-                await seat.changed.wait()
+                await seat.idle(caller.write_now)
 
     async def _pinned(self, ending: Pinned) -> None:
         seat, plan, caller = self._seat, self._plan, self._caller
@@ -97,7 +94,7 @@ class Delivery:
         stored = seat.leads and ending.reply is not None
         if seat.head and ending.reply:
             await caller.write(self._plain(ending.rest))
-        elif self._begun:
+        elif seat.begun:
             raise Refused(Refusal.SUPERSEDED)
         else:
             reply = self._memory.reply(ending.held, plan.dialect, plan.form)
@@ -151,7 +148,7 @@ class Delivery:
         caller, dialect, head = self._caller, self._plan.dialect, self._seat.head
         if caller.status is None or refused.reason is Refusal.CALLER_LEFT:
             raise refused
-        if self._begun and head and not head.streamed:
+        if self._seat.begun and head and not head.streamed:
             raise refused
         await caller.write(dialect.framing.frame(error_in(dialect, refused)))
         caller.count_as(Outcome.ERROR, refused.reason)

@@ -36,6 +36,10 @@ class Recipient(ABC):
     @abstractmethod
     async def write(self, data: bytes) -> None: ...
 
+    def write_now(self, data: bytes) -> bool:
+        """Returns False, with nothing written, if that could mean a wait or an error."""
+        return False
+
     @abstractmethod
     def cut(self) -> None:
         """Ends the response so that it is seen to fail."""
