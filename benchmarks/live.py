@@ -52,7 +52,8 @@ async def engine(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> 
             began = monotonic()
             for token in range(1, body["max_tokens"] + 1):
                 writer.write(_chunked(_TOKEN % monotonic()))
-                await asyncio.sleep(began + token / TOKENS_A_SECOND - monotonic())
+                if token < body["max_tokens"]:
+                    await asyncio.sleep(began + token / TOKENS_A_SECOND - monotonic())
             writer.write(_chunked(chunk("", "stop") + b"data: [DONE]\n\n") + _chunked(b""))
     except (asyncio.IncompleteReadError, asyncio.CancelledError, ConnectionError):
         writer.close()

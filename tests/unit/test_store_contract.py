@@ -98,7 +98,7 @@ async def test_a_paused_holder_cannot_disturb_its_successor(store):
     await store.lease(KEY, "paused", BRIEF)
     await takes_over(store, "successor")
 
-    assert not await store.renew(KEY, "paused", LONG)
+    assert await store.renew({"paused": KEY}, LONG) == {"paused"}
     await store.release(KEY, "paused", failed=True)
     assert await store.commit(KEY, "paused", b"stale", None) is None
     assert await store.lease(KEY, "third", LONG) == Lease("successor")
@@ -107,7 +107,10 @@ async def test_a_paused_holder_cannot_disturb_its_successor(store):
 
 async def test_a_renewal_sets_the_time_that_is_left(store):
     await store.lease(KEY, "holder", LONG)
-    assert await store.renew(KEY, "holder", BRIEF)
+    assert await store.renew({"gone": OTHER, "holder": KEY, "rival": KEY}, BRIEF) == {
+        "gone",
+        "rival",
+    }
     await takes_over(store, "successor")
 
 
@@ -147,7 +150,7 @@ async def test_a_running_flight_cannot_undo_a_purge(store, keys):
     await store.lease(KEY, "flight", LONG)
     await store.drop_leases(keys)
 
-    assert not await store.renew(KEY, "flight", LONG)
+    assert await store.renew({"flight": KEY}, LONG) == {"flight"}
     assert await store.commit(KEY, "flight", b"old", None) is None
 
 

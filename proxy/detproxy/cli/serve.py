@@ -41,7 +41,6 @@ async def _serve(settings: Settings) -> None:
 
 
 def _collect_seldom() -> None:
-    """A full collection stops every stream, and a request leaves it no cycle to find."""
+    """A collection stops every stream, and a request leaves it no cycle to find."""
     gc.freeze()
-    young, middle, old = gc.get_threshold()
-    gc.set_threshold(young, middle, 10 * old)
+    gc.set_threshold(2000, 10, 100)

@@ -19,7 +19,8 @@ class Flights:
         self._pins = pins
         self._services = services
         self._tasks = tasks
-        self._holders = Holders()
+        self._holders = Holders(pins)
+        tasks.spawn(self._holders.renew())
         self._open: dict[Hashable, Flight] = {}
         self.running: dict[asyncio.Task[None], Flight] = {}
         services.metrics.flights.set_function(lambda: len(self.running))
@@ -56,7 +57,7 @@ class Flights:
 
     def _start(self, name: Hashable, leader: Seat) -> Flight:
         flight = Flight(on_closed=lambda: self._open.pop(name))
-        claim = Claim(self._pins, leader.plan.key, self._holders, self._tasks)
+        claim = Claim(self._pins, leader.plan.key, self._holders)
         generation = Generation(flight, leader, claim, self._services)
         task = self._tasks.spawn(generation.run())
         self.running[task] = flight

@@ -4,6 +4,8 @@ import asyncio
 import itertools
 import secrets
 from collections.abc import Callable
+from time import monotonic
+from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from detproxy.answers.pin import NewerRecord, Pin
@@ -11,18 +13,26 @@ from detproxy.reasons import Unpinned
 from detproxy.stores.contract import StoreError
 from detproxy.stores.pins import Pins
 from detproxy.stores.tier import Held
-from detproxy.tasks import Tasks
 
 _FIRST_POLL, _SLOWEST_POLL = 0.005, 0.1
 
 
-class Holders:
-    """The names under which this instance takes leases."""
+class _Renewal(NamedTuple):
+    key: str
+    due: float
+    on_lost: Callable[[], None]
 
-    def __init__(self) -> None:
+
+class Holders:
+    """The names under which this instance takes leases, and the leases that they hold."""
+
+    def __init__(self, pins: Pins) -> None:
+        self._pins = pins
         self._instance = secrets.token_hex(8)
         self._numbers = itertools.count()
         self._claims: WeakValueDictionary[str, Claim] = WeakValueDictionary()
+        self._renewals: dict[str, _Renewal] = {}
+        self._period = pins.lease_seconds / 5
 
     def name(self, claim: "Claim") -> str:
         holder = f"{self._instance}-{next(self._numbers)}"
@@ -34,17 +44,34 @@ class Holders:
         claim = self._claims.get(holder)
         return holder.startswith(self._instance) and (claim is None or claim.over)
 
+    def keep(self, holder: str, key: str, on_lost: Callable[[], None]) -> None:
+        self._renewals[holder] = _Renewal(key, monotonic() + self._period, on_lost)
+
+    def drop(self, holder: str) -> None:
+        self._renewals.pop(holder, None)
+
+    async def renew(self) -> None:
+        """All that are due in one call: one for each stream would cost a tenth of its tokens."""
+        while True:
+            await asyncio.sleep(self._period / 4)
+            now = monotonic()
+            due = {holder: r for holder, r in self._renewals.items() if r.due <= now}
+            for holder, renewal in due.items():
+                self.keep(holder, renewal.key, renewal.on_lost)
+            keys = {holder: renewal.key for holder, renewal in due.items()}
+            for holder in await self._pins.renew(keys) if keys else ():
+                if lost := self._renewals.pop(holder, None):
+                    lost.on_lost()
+
 
 class Claim:
     """One flight's dealings with its key's lease. `release` must follow, whatever happened."""
 
-    def __init__(self, pins: Pins, key: str, holders: Holders, tasks: Tasks) -> None:
+    def __init__(self, pins: Pins, key: str, holders: Holders) -> None:
         self._pins = pins
         self._key = key
-        self._tasks = tasks
         self._holders = holders
         self._holder = holders.name(self)
-        self._renewal: asyncio.Task[None] | None = None
         self._maybe_held = False
         self.waited = False
         self.over = False
@@ -64,7 +91,7 @@ class Claim:
                 self._maybe_held = False
                 return found
             if found.holder == self._holder:
-                self._renewal = self._tasks.spawn(self._renew(on_lost))
+                self._holders.keep(self._holder, self._key, on_lost)
                 return None
             self._maybe_held = False
             if self._holders.abandoned(found.holder):
@@ -90,15 +117,7 @@ class Claim:
         return held or Unpinned.LEASE_LOST
 
     async def release(self, *, failed: bool) -> None:
-        if self._renewal:
-            self._renewal.cancel()
-            self._renewal = None  # its traceback leads back here, and would keep the flight
+        self._holders.drop(self._holder)
         if self._maybe_held:
             await self._pins.release(self._key, self._holder, failed=failed)
         self._maybe_held, self.over = False, True
-
-    async def _renew(self, on_lost: Callable[[], None]) -> None:
-        while True:
-            await asyncio.sleep(self._pins.lease_seconds / 4)
-            if not await self._pins.renew(self._key, self._holder):
-                return on_lost()

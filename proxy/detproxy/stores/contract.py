@@ -1,7 +1,7 @@
 """What every store promises. Records are opaque here, and each call is atomic for each key."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import NamedTuple
 
 BATCH = 100  # records that a scan holds at once
@@ -56,8 +56,8 @@ class Store(ABC):
         """The record if there is one. Otherwise the lease, which is `holder`'s if it was free."""
 
     @abstractmethod
-    async def renew(self, key: str, holder: str, seconds: float) -> bool:
-        """Extends a lease that `holder` still has."""
+    async def renew(self, keys: Mapping[str, str], seconds: float) -> set[str]:
+        """Extends each holder's lease on its key. Returns the holders who no longer have theirs."""
 
     @abstractmethod
     async def release(self, key: str, holder: str, *, failed: bool = False) -> None:

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from time import monotonic
 
 from detproxy.lru import Lru
@@ -36,10 +36,13 @@ class MemoryStore(Store):
             self._leases[key] = lease, monotonic() + seconds
         return lease
 
-    async def renew(self, key: str, holder: str, seconds: float) -> bool:
-        if (lease := self._lease(key)).holder == holder:
-            self._leases[key] = lease, monotonic() + seconds
-        return lease.holder == holder
+    async def renew(self, keys: Mapping[str, str], seconds: float) -> set[str]:
+        lost = set(keys)
+        for holder, key in keys.items():
+            if (lease := self._lease(key)).holder == holder:
+                self._leases[key] = lease, monotonic() + seconds
+                lost.remove(holder)
+        return lost
 
     async def release(self, key: str, holder: str, *, failed: bool = False) -> None:
         if (lease := self._lease(key)).holder == holder:

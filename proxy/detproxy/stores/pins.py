@@ -1,6 +1,7 @@
 """The store as a running proxy uses it: behind the memory tier, decoded, timed and counted."""
 
 import asyncio
+from collections.abc import Mapping
 from contextlib import suppress
 from time import monotonic
 
@@ -57,12 +58,13 @@ class Pins:
             return found
         return await self._take_in(key, found, sent) or Lease("")
 
-    async def renew(self, key: str, holder: str) -> bool:
-        """False if the lease is known to be lost."""
-        seconds = self.lease_seconds
-        with suppress(StoreError):  # the commit finds out whether it held
-            return await self._calls.make("renew", lambda: self._store.renew(key, holder, seconds))
-        return True
+    async def renew(self, keys: Mapping[str, str]) -> set[str]:
+        """The holders whose lease is known to be lost."""
+        with suppress(StoreError):  # each commit finds out whether its lease held
+            return await self._calls.make(
+                "renew", lambda: self._store.renew(keys, self.lease_seconds)
+            )
+        return set()
 
     async def release(self, key: str, holder: str, *, failed: bool) -> None:
         with suppress(StoreError):  # it expires

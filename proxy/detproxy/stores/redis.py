@@ -6,7 +6,7 @@
 The braces keep both in one cluster slot, so that a script can change them together.
 """
 
-from collections.abc import AsyncIterator, Awaitable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, contextmanager, suppress
 from typing import Any
 
@@ -88,8 +88,10 @@ class RedisStore(Store):
         found = await self._script(_LEASE, key, holder, _milliseconds(seconds))
         return found if isinstance(found, bytes) else Lease(*((f or b"").decode() for f in found))
 
-    async def renew(self, key: str, holder: str, seconds: float) -> bool:
-        return bool(await self._script(_RENEW, key, holder, _milliseconds(seconds)))
+    async def renew(self, keys: Mapping[str, str], seconds: float) -> set[str]:
+        calls = [(key, holder, _milliseconds(seconds)) for holder, key in keys.items()]
+        renewed = await self._each(_RENEW, calls)
+        return {holder for holder, kept in zip(keys, renewed, strict=True) if not kept}
 
     async def release(self, key: str, holder: str, *, failed: bool = False) -> None:
         await self._script(_RELEASE, key, holder, int(failed))

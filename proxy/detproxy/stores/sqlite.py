@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from sqlite3 import Connection as Db
@@ -51,10 +51,16 @@ class SqliteStore(Store):
 
         return await self._writer.write(take)
 
-    async def renew(self, key: str, holder: str, seconds: float) -> bool:
-        def extend(db: Db) -> bool:
-            change = "UPDATE leases SET expires = ? WHERE key = ? AND holder = ? AND expires > ?"
-            return db.execute(change, (_now(seconds), key, holder, _now())).rowcount > 0
+    async def renew(self, keys: Mapping[str, str], seconds: float) -> set[str]:
+        change = "UPDATE leases SET expires = ? WHERE holder = ? AND key = ? AND expires > ?"
+
+        def extend(db: Db) -> set[str]:
+            until, now = _now(seconds), _now()
+            return {
+                holder
+                for holder, key in keys.items()
+                if not db.execute(change, (until, holder, key, now)).rowcount
+            }
 
         return await self._writer.write(extend)
 
