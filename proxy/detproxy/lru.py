@@ -1,7 +1,7 @@
 """A mapping that is bounded in bytes."""
 
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
 K = TypeVar("K", bound=Hashable)
@@ -13,39 +13,40 @@ class Lru(Generic[K, V]):
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._entries: OrderedDict[K, tuple[V, int]] = OrderedDict()
+        self._values: OrderedDict[K, V] = OrderedDict()
+        self._sizes: dict[K, int] = {}
         self.size = 0
+        self.peek: Callable[[K], V | None] = self._values.get  # which does not count as use
 
     def __len__(self) -> int:
-        return len(self._entries)
+        return len(self._values)
 
     def keys(self) -> list[K]:
-        return list(self._entries)
+        return list(self._values)
 
     def get(self, key: K) -> V | None:
-        entry = self._entries.get(key)
-        if entry is None:
-            return None
-        self._entries.move_to_end(key)
-        return entry[0]
+        if (value := self._values.get(key)) is not None:
+            self._values.move_to_end(key)
+        return value
 
     def put(self, key: K, value: V, size: int) -> int:
         """Returns how many entries made room. A value larger than the limit is not kept."""
         self.remove(key)
         if size > self._limit:
             return 0
-        self._entries[key] = value, size
+        self._values[key], self._sizes[key] = value, size
         self.size += size
         evicted = 0
         while self.size > self._limit:
-            self.remove(next(iter(self._entries)))
+            self.remove(next(iter(self._values)))
             evicted += 1
         return evicted
 
     def remove(self, key: K) -> None:
-        if entry := self._entries.pop(key, None):
-            self.size -= entry[1]
+        self._values.pop(key, None)
+        self.size -= self._sizes.pop(key, 0)
 
     def clear(self) -> None:
-        self._entries.clear()
+        self._values.clear()
+        self._sizes.clear()
         self.size = 0

@@ -36,20 +36,13 @@ class Auditor:
         self._metrics = metrics
         self._tasks = tasks
         self._running: asyncio.Task[None] | None = None
-        self._gap = self._draw_gap()
-
-    def is_next(self) -> bool:
-        """Whether the next hit is in the sample."""
-        return self._gap < 1
-
-    def pass_over(self) -> None:
-        self._gap -= 1
+        self.gap = self._draw_gap()  # hits that come before the next one in the sample
 
     def takes_hit(self) -> bool:
-        if not self.is_next():
-            self.pass_over()
+        if self.gap >= 1:
+            self.gap -= 1
             return False
-        self._gap = self._draw_gap()
+        self.gap = self._draw_gap()
         return self._running is None or self._running.done()
 
     def start(self, plan: Plan, call: Call, pin: Pin) -> None:

@@ -1,6 +1,9 @@
 """From a request's raw form to its plan, so that a repeated request is never parsed."""
 
-import xxhash
+from collections.abc import Iterable
+from itertools import chain
+
+from xxhash import xxh3_64_intdigest as xxh3
 
 from detproxy.dialects.answer import Headers
 from detproxy.lru import Lru
@@ -10,20 +13,26 @@ _OVERHEAD = 1500  # bytes of Python objects around a body
 
 
 class Index:
-    def __init__(self, limit: int) -> None:
-        self._plans: Lru[tuple[int, str, Headers], tuple[bytes, Plan]] = Lru(limit)
+    def __init__(self, limit: int, counted: frozenset[str]) -> None:
+        self._plans: Lru[tuple[object, ...], tuple[bytes, Plan]] = Lru(limit)
         self._largest = limit // 8  # so that one body cannot push out all others
+        self._counted = counted
 
-    def get(self, target: str, headers: Headers, body: bytes) -> Plan | None:
-        found = self._plans.get((xxhash.xxh3_64_intdigest(body), target, headers))
+    def get(self, target: str, headers: Iterable[tuple[str, str]], body: bytes) -> Plan | None:
+        """The plan of a POST that has been seen before."""
+        name: tuple[object, ...] = xxh3(body), target
+        for header in headers:
+            if header[0].lower() in self._counted:
+                name += header
+        found = self._plans.get(name)
         # xxh3 collisions can be made to order, so only equal bytes are the same request.
         return found[1] if found and found[0] == body else None
 
-    def put(self, target: str, headers: Headers, body: bytes, plan: Plan) -> None:
-        size = _OVERHEAD + len(target) + len(body) + len(plan.model)
-        size += sum(len(name) + len(value) for name, value in headers)
+    def put(self, target: str, counted: Headers, body: bytes, plan: Plan) -> None:
+        texts = target, *chain(*counted)
+        size = _OVERHEAD + sum(map(len, texts)) + len(body) + len(plan.model)
         if size <= self._largest:
-            self._plans.put((xxhash.xxh3_64_intdigest(body), target, headers), (body, plan), size)
+            self._plans.put((xxh3(body), *texts), (body, plan), size)
 
     def clear(self) -> None:
         self._plans.clear()

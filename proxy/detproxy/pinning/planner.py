@@ -1,12 +1,10 @@
 """Classify and key: from a request to its plan."""
 
-from collections.abc import Iterable
 from urllib.parse import unquote
 
 from detproxy.answers.directives import Directive, parse_directives
 from detproxy.answers.scope import Scope, select
 from detproxy.config import Settings
-from detproxy.dialects.answer import Headers
 from detproxy.dialects.base import Dialect
 from detproxy.dialects.documents import Json, parse_request
 from detproxy.dialects.openai import CHAT, COMPLETIONS
@@ -32,32 +30,28 @@ class Planner:
         self._most_prompts = settings.limits.prompts
         self._frozen = frozen
         self._defaults = settings.determinism
-        self._index = Index(settings.limits.memory // 2)
-        self.awaits_engine = True
-        self._forget()
-        router.on_change(self._forget)
         # Every header that a plan depends on. Keys are made from no other.
         self._counted = frozenset((DETERMINISM, SALT, _ENCODING, *self.scope.headers)).union(
             (*SAGEMAKER_TARGETS, SAGEMAKER_SESSION),
             *(engine.key_headers + engine.state_headers for engine in ENGINES.values()),
         )
+        self.index = Index(settings.limits.memory // 2, self._counted)
+        self.awaits_engine = True
+        self._forget()
+        router.on_change(self._forget)
 
     def plan(self, call: Call) -> Plan | PromptList | Relay:
         """Raises `Refused` if the request's directives cannot be met."""
         if call.method != "POST":
             model = unquote(call.path.removeprefix("/v1/models/"))
             return Relay(self.router.choose(model), Bypass.ROUTE)
-        if known := self.known(call.target, call.headers, call.body):
+        if known := self.index.get(call.target, call.headers, call.body):
             return known
-        headers = self._that_count(call.headers)
+        headers = tuple(header for header in call.headers if header[0].lower() in self._counted)
         plan = self._plan(call, call._replace(headers=headers))
         if isinstance(plan, Plan):
-            self._index.put(call.target, headers, call.body, plan)
+            self.index.put(call.target, headers, call.body, plan)
         return plan
-
-    def known(self, target: str, headers: Iterable[tuple[str, str]], body: bytes) -> Plan | None:
-        """The plan of a POST that has been seen before."""
-        return self._index.get(target, self._that_count(headers), body)
 
     async def identify(self, call: Call) -> None:
         """Probes an engine that was not there, so that its very first answer can be pinned."""
@@ -76,12 +70,8 @@ class Planner:
                 return engine.dialect(call.path, body or {}) or candidates[0]
         return CHAT
 
-    def _that_count(self, headers: Iterable[tuple[str, str]]) -> Headers:
-        counted = self._counted
-        return tuple([header for header in headers if header[0].lower() in counted])
-
     def _forget(self) -> None:
-        self._index.clear()
+        self.index.clear()
         self.awaits_engine = not all(backend.identified for backend in self.router.backends)
 
     def _plan(self, call: Call, counted: Call) -> Plan | PromptList | Relay:

@@ -53,7 +53,7 @@ class Gateway:
         self.callers = Callers()
         self._observe = observe
         self._closing = False
-        self._shortcut = Shortcut(planner, pins.memory, auditor)
+        self._shortcut = Shortcut(planner.index, pins.memory, auditor)
         self._plain = not (observe or settings.access_log)  # a hit needs only to be counted
         self._hits = metrics.requests[Outcome.HIT]
         metrics.in_progress.set_function(lambda: len(self.callers))
@@ -61,7 +61,7 @@ class Gateway:
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         started, content = monotonic(), request.content
         body = content.read_nowait() if content.is_eof() else None
-        if body and self._plain and (hit := self._shortcut.hit(request, body)) is not None:
+        if body and self._plain and (hit := self._shortcut.hit(request, body, started)) is not None:
             self._hits.add(monotonic() - started)
             return hit
         return await self._handle(request, body)

@@ -9,33 +9,39 @@ from aiohttp import web
 from multidict import CIMultiDict
 
 from detproxy.divergence.audits import Auditor
-from detproxy.pinning.planner import Planner
+from detproxy.pinning.index import Index
+from detproxy.pinning.plan import Plan
 from detproxy.server.caller import ONE_WRITE
 from detproxy.server.delivery import hit_headers
-from detproxy.stores.tier import MemoryTier
+from detproxy.stores.tier import FRESH, Held, MemoryTier, Ready
 
 
 class Shortcut:
-    def __init__(self, planner: Planner, memory: MemoryTier, auditor: Auditor) -> None:
-        self._planner = planner
+    def __init__(self, index: Index, memory: MemoryTier, auditor: Auditor) -> None:
+        self._index = index
         self._memory = memory
         self._auditor = auditor
 
-    def hit(self, request: web.BaseRequest, body: bytes) -> web.Response | None:
+    def hit(self, request: web.BaseRequest, body: bytes, now: float) -> web.Response | None:
         headers = request.headers
-        if request.method != "POST" or "Origin" in headers or self._auditor.is_next():
+        if request.method != "POST" or "Origin" in headers or self._auditor.gap < 1:
             return None
-        plan = self._planner.known(request.raw_path, headers.items(), body)
-        if plan is None or (held := self._memory.fresh(plan.key)) is None:
+        plan = self._index.get(request.raw_path, headers.items(), body)
+        held = self._memory.peek(plan.key) if plan else None  # each check counts as its use
+        if plan is None or held is None or now - held.checked >= FRESH:
             return None
-        ready = held.heads.get(plan.form)
-        if ready is None or time() >= ready[0]:  # `Age` has moved on
-            reply = self._memory.reply(held, plan.dialect, plan.form)
-            if len(reply.body) > ONE_WRITE:
-                return None
-            head = CIMultiDict(hit_headers(held.pin, reply))
-            until = held.pin.provenance.created + int(head["Age"]) + 1
-            ready = held.heads[plan.form] = until, head, reply.body
-        self._auditor.pass_over()
+        ready = held.ready.get(plan.form)
+        if (ready is None or now >= ready.until) and not (ready := self._prepare(plan, held, now)):
+            return None
+        self._auditor.gap -= 1
         plan.dispatcher.backend.savings.add(held.pin)
-        return web.Response(headers=ready[1], body=ready[2])
+        return web.Response(headers=ready.headers, body=ready.body)
+
+    def _prepare(self, plan: Plan, held: Held, now: float) -> Ready | None:
+        reply = self._memory.reply(held, plan.dialect, plan.form)
+        if len(reply.body) > ONE_WRITE:
+            return None
+        until = now + 1 - (time() - held.pin.provenance.created) % 1  # when `Age` moves on
+        headers = CIMultiDict(hit_headers(held.pin, reply))
+        ready = held.ready[plan.form] = Ready(until, headers, reply.body)
+        return ready

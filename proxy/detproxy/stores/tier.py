@@ -14,18 +14,27 @@ FRESH = 1.0  # seconds for which a pin is served on the word of one check
 _OVERHEAD = 4000  # bytes of Python objects around a pin's body
 
 
+@dataclass(frozen=True, slots=True)
+class Ready:
+    """A hit's whole response, until some moment."""
+
+    until: float
+    headers: Mapping[str, str]
+    body: bytes
+
+
 @dataclass(slots=True)
 class Held:
     pin: Pin
     checked: float  # when its last check was sent: the answer can describe no earlier moment
     replies: dict[Form, Reply] = field(default_factory=dict)
-    # For each form: a time, the headers of a hit until then, and its body.
-    heads: dict[Form, tuple[float, Mapping[str, str], bytes]] = field(default_factory=dict)
+    ready: dict[Form, Ready] = field(default_factory=dict)
 
 
 class MemoryTier:
     def __init__(self, limit: int) -> None:
         self._held: Lru[str, Held] = Lru(limit)
+        self.peek = self._held.peek
 
     @property
     def size(self) -> int:
