@@ -20,7 +20,7 @@ from detproxy.stores.contract import Store, Stored
 
 FEW = 10_000
 RECORD = os.urandom(1000)
-BOUND = 32  # MiB
+BOUND = 64  # MiB
 
 
 def key(number: int) -> str:
@@ -62,7 +62,7 @@ def main(pins: int) -> None:
     with servers.origin() as engine, servers.redis() as redis, TemporaryDirectory() as folder:
         for name, flags in (("SQLite", ()), ("Redis", ("--store", redis))):
             starts = []
-            for _ in range(3):
+            for _ in range(5):
                 with servers.detproxy(engine, *flags) as proxy:
                     starts.append((proxy.start_seconds, proxy.resident_mib()))
             seconds, mib = map(median, zip(*starts, strict=True))
@@ -74,9 +74,8 @@ def main(pins: int) -> None:
             idle = proxy.resident_mib()
             requests_a_second(proxy, chat_bodies(10_000, 16_000, max_tokens=2000), 15)
             report.note("New pins on that store, of 16 KB prompts", servers.calls_to(engine))
-            report.note(
-                f"Growth under a `limits.memory` of {BOUND}, MiB", proxy.resident_mib() - idle
-            )
+            growth = proxy.resident_mib() - idle
+            report.under(f"Growth with a `limits.memory` of {BOUND}, MiB", growth, BOUND)
     report.print()
 
 

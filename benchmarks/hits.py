@@ -1,7 +1,7 @@
 """Hits a second: detproxy beside nginx's proxy_cache and a bare aiohttp server."""
 
 import json
-from statistics import geometric_mean, median
+from statistics import geometric_mean
 
 import click
 from rich import box
@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 
 from benchmarks import servers
-from benchmarks.load import HEADERS, PATH, chat_bodies, requests_a_second
+from benchmarks.load import HEADERS, PATH, Turns, chat_bodies
 from benchmarks.machine import Void
 from benchmarks.origin import ANSWER
 from benchmarks.report import Report
@@ -19,11 +19,10 @@ PROMPTS = 100
 
 
 @click.command(help=__doc__)
-@click.option("--seconds", type=click.IntRange(1), default=2, help="Of load, each time.")
-@click.option("--rounds", type=click.IntRange(1), default=3, help="The median is reported.")
-def main(seconds: int, rounds: int) -> None:
-    report, ratios = Report(), []
-    columns = ("Prompt", "detproxy", "nginx", "aiohttp", "÷ nginx", "÷ aiohttp", "Spread")
+@click.option("--rounds", type=click.IntRange(1), default=15, help="The median is reported.")
+def main(rounds: int) -> None:
+    report, runs = Report(), []
+    columns = ("Prompt", "detproxy", "nginx", "aiohttp", "÷ nginx", "÷ aiohttp")
     table = Table(*columns, box=box.MARKDOWN)
     with (
         servers.origin() as engine,
@@ -31,24 +30,22 @@ def main(seconds: int, rounds: int) -> None:
         servers.nginx(engine) as nginx,
         servers.origin() as bare,
     ):
+        urls = {"detproxy": proxy, "nginx": nginx, "aiohttp": bare}
         for kb in PROMPT_KB:
             bodies = chat_bodies(PROMPTS, kb * 1000)
             fill("detproxy", proxy, engine, bodies)
             fill("nginx", nginx, engine, bodies)
             calls = servers.calls_to(engine)
-            # Servers take turns within a round, so that drift in the machine falls on all alike.
-            rates = [
-                [requests_a_second(url, bodies, seconds) for url in (proxy, nginx, bare)]
-                for _ in range(rounds)
-            ]
+            runs.append(run := Turns({name: (url, bodies) for name, url in urls.items()}, rounds))
             if extra := servers.calls_to(engine) - calls:
                 raise Void(f"{extra} requests reached the engine during hits")
-            table.add_row(f"{kb} KB", *figures(rates))
-            ours, *others = map(median, zip(*rates, strict=True))
-            ratios.append([ours / other for other in others])
+            rates = [f"{run.rate(name):,.0f}" for name in urls]
+            ratios = [f"{run.ratio('detproxy', other):.2f}" for other in ("nginx", "aiohttp")]
+            table.add_row(f"{kb} KB", *rates, *ratios)
     Console().print(table)
-    report.at_least("Against nginx, geometric mean", geometric_mean(r[0] for r in ratios), 1.1)
-    report.at_least("Against bare aiohttp at 1 KB", ratios[0][1], 0.8)
+    mean = geometric_mean(run.ratio("detproxy", "nginx") for run in runs)
+    report.at_least("Against nginx, geometric mean", mean, 1.1)
+    report.at_least("Against bare aiohttp at 1 KB", runs[0].ratio("detproxy", "aiohttp"), 0.8)
     report.print()
 
 
@@ -60,17 +57,6 @@ def fill(name: str, cache: str, engine: str, bodies: list[bytes]) -> None:
             raise Void(f"{name} changed the answer")
     if (calls := servers.calls_to(engine) - before) != len(bodies):
         raise Void(f"{name} made {calls} engine calls for {len(bodies)} prompts")
-
-
-def figures(rounds: list[list[float]]) -> list[str]:
-    by_server = list(zip(*rounds, strict=True))
-    ours, *others = medians = [median(rates) for rates in by_server]
-    spread = max((max(rates) - min(rates)) / median(rates) for rates in by_server)
-    return [
-        *(f"{rate:,.0f}" for rate in medians),
-        *(f"{ours / other:.2f}" for other in others),
-        f"{spread:.0%}",
-    ]
 
 
 if __name__ == "__main__":

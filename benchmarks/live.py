@@ -93,10 +93,14 @@ async def connect(url: str) -> Caller:
     return (await asyncio.get_running_loop().create_connection(Caller, "127.0.0.1", port))[1]
 
 
-async def added_latency(direct: str, proxied: str, **fields: object) -> float:
-    callers = [await connect(url) for url in (direct, proxied)]
-    times = [[(await caller.ask(**fields)).first for caller in callers] for _ in range(500)]
-    without, through = map(median, zip(*times, strict=True))
+async def added_latency(direct: str, proxied: str, pause: float, **fields: object) -> float:
+    """After a pause the processor's caches are cold."""
+    callers, times = [await connect(url) for url in (direct, proxied)], ([], [])
+    for _ in range(300):
+        for caller, taken in zip(callers, times, strict=True):
+            await asyncio.sleep(pause)
+            taken.append((await caller.ask(**fields)).first)
+    without, through = map(median, times)
     return (through - without) * 1000
 
 
@@ -119,19 +123,21 @@ async def p99_delay(url: str, streams: int) -> float:
     return quantiles(delays, n=100)[98] * 1000
 
 
-async def measure(report: Report, direct: str, proxy: servers.Server, streams: int) -> None:
-    relayed = await added_latency(direct, proxy, temperature=1)
-    report.under("Added to a relayed request, p50 ms", relayed, 1)
-    first_token = await added_latency(direct, proxy, stream=True, max_tokens=1)
-    report.under("Added to a miss's first token, p50 ms", first_token, 2)
-    without, spent = await p99_delay(direct, streams), proxy.cpu_seconds()
-    through = await p99_delay(proxy, streams)
-    report.under(f"Added to a token of {streams} live streams, p99 ms", through - without, 10)
-    each = (proxy.cpu_seconds() - spent) / (streams * ANSWERS * TOKENS)
-    report.note("CPU for each of their tokens, µs", each * 1e6)
+async def measure(report: Report, direct: str, proxy: servers.Server, streams: list[int]) -> None:
+    for when, pause in (("", 0), (" after a pause", 0.01)):
+        relayed = await added_latency(direct, proxy, pause, temperature=1)
+        report.under(f"Added to a relayed request{when}, p50 ms", relayed, 1)
+        first_token = await added_latency(direct, proxy, pause, stream=True, max_tokens=1)
+        report.under(f"Added to a miss's first token{when}, p50 ms", first_token, 2)
+    for number in streams:
+        without, spent = await p99_delay(direct, number), proxy.cpu_seconds()
+        added = await p99_delay(proxy, number) - without
+        report.under(f"Added to a token of {number} live streams, p99 ms", added, 10)
+        each = (proxy.cpu_seconds() - spent) / (number * ANSWERS * TOKENS)
+        report.note("CPU for each of their tokens, µs", each * 1e6)
 
 
-async def run(streams: int) -> None:
+async def run(streams: list[int]) -> None:
     report = Report()
     server = await asyncio.start_server(engine, "127.0.0.1", 0, backlog=2048)
     direct = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
@@ -145,8 +151,8 @@ async def run(streams: int) -> None:
 
 
 @click.command(help=__doc__)
-@click.option("--streams", type=click.IntRange(1), default=300)
-def main(streams: int) -> None:
+@click.option("--streams", type=click.IntRange(1), multiple=True, default=[200, 300])
+def main(streams: list[int]) -> None:
     uvloop.run(run(streams))
 
 

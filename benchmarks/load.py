@@ -2,8 +2,10 @@
 
 import json
 import subprocess
+from collections.abc import Mapping
 from itertools import chain
 from pathlib import Path
+from statistics import median
 from tempfile import NamedTemporaryFile
 
 from benchmarks.machine import Void, cores, on_core
@@ -39,3 +41,19 @@ def requests_a_second(url: str, bodies: list[bytes], seconds: int) -> float:
     if errors or not requests:
         raise Void(f"{errors} errors and {requests} responses from {url}")
     return requests / microseconds * 1e6
+
+
+class Turns:
+    """Loads that take turns, a second each, so that drift in the machine falls on all alike."""
+
+    def __init__(self, loads: Mapping[str, tuple[str, list[bytes]]], rounds: int) -> None:
+        self._rounds = [
+            {name: requests_a_second(*load, seconds=1) for name, load in loads.items()}
+            for _ in range(rounds)
+        ]
+
+    def rate(self, name: str) -> float:
+        return median(rates[name] for rates in self._rounds)
+
+    def ratio(self, name: str, other: str) -> float:
+        return median(rates[name] / rates[other] for rates in self._rounds)

@@ -1,12 +1,11 @@
 """Other hits beside the usual one: streamed, larger, and from the store itself."""
 
 from contextlib import ExitStack
-from statistics import median
 
 import click
 
 from benchmarks import servers
-from benchmarks.load import HEADERS, PATH, chat_bodies, requests_a_second
+from benchmarks.load import HEADERS, PATH, Turns, chat_bodies
 from benchmarks.machine import Void
 from benchmarks.report import Report
 
@@ -14,9 +13,8 @@ NO_PIN_FITS = {"DETPROXY_LIMITS_MEMORY": "7KiB"}  # nor any request, so each is 
 
 
 @click.command(help=__doc__)
-@click.option("--seconds", type=click.IntRange(1), default=2, help="Of load, each time.")
-@click.option("--rounds", type=click.IntRange(1), default=3, help="The median is reported.")
-def main(seconds: int, rounds: int) -> None:
+@click.option("--rounds", type=click.IntRange(1), default=11, help="The median is reported.")
+def main(rounds: int) -> None:
     report, usual = Report(), chat_bodies(100, 1000, max_tokens=200)
     with ExitStack() as stack:
         start = stack.enter_context
@@ -35,17 +33,16 @@ def main(seconds: int, rounds: int) -> None:
         calls = servers.calls_to(engine)
         if calls != 100 * len(loads):
             raise Void(f"filling took {calls} engine calls")
-        runs = [
-            [requests_a_second(*load, seconds) for load in loads.values()] for _ in range(rounds)
-        ]
+        run = Turns(loads, rounds)
         if extra := servers.calls_to(engine) - calls:
             raise Void(f"{extra} requests reached the engine during hits")
-    rates = dict(zip(loads, map(median, zip(*runs, strict=True)), strict=True))
-    report.note("Unary hits a second, 1 KB prompt, 200 tokens", rates["usual"])
-    report.at_least("Streamed replay against those", rates["streamed"] / rates["usual"], 0.7)
-    report.note("Cost at ten times the prompt and answer", rates["usual"] / rates["larger"])
+    report.note("Unary hits a second, 1 KB prompt, 200 tokens", run.rate("usual"))
+    report.at_least("Streamed replay against those", run.ratio("streamed", "usual"), 0.7)
+    report.note("Cost at ten times the prompt and answer", run.ratio("usual", "larger"))
     for store in ("SQLite", "Redis"):
-        report.note(f"Hits a second from {store}, nothing in memory", rates[store])
+        report.note(
+            f"Hits from {store} against those, nothing in memory", run.ratio(store, "usual")
+        )
     report.print()
 
 

@@ -43,6 +43,11 @@ class Limits(Section):
     memory: Size = 256 * MIB
     store: Size = 10 * GIB
 
+    @property
+    def memory_share(self) -> int:
+        """For the memory tier, and as much for the index. The allocator wastes the rest."""
+        return self.memory * 7 // 16
+
 
 class Timeouts(Section):
     connect: Duration = 3

@@ -35,7 +35,7 @@ class Planner:
             (*SAGEMAKER_TARGETS, SAGEMAKER_SESSION),
             *(engine.key_headers + engine.state_headers for engine in ENGINES.values()),
         )
-        self.index = Index(settings.limits.memory // 2, self._counted)
+        self.index = Index(settings.limits.memory_share, self._counted)
         self.awaits_engine = True
         self._forget()
         router.on_change(self._forget)

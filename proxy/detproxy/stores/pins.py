@@ -22,7 +22,7 @@ class Pins:
     """`lease` and `commit` may raise `StoreError` or `NewerRecord`. Nothing else fails."""
 
     def __init__(self, store: Store, settings: Settings, metrics: Metrics, tasks: Tasks) -> None:
-        self.memory = MemoryTier(settings.limits.memory // 2)
+        self.memory = MemoryTier(settings.limits.memory_share)
         self.lease_seconds = settings.timeouts.lease
         self._store = store
         self._ttl = settings.ttl
