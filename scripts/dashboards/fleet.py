@@ -132,7 +132,7 @@ INSTANCES = [
         ),
         graph(
             "Memory",
-            "Each process, and the pins in its memory tier, which stop below half of `limits.memory`.",
+            "Each process, and the pins in its memory tier: under half of `limits.memory`.",
             "bytes",
             {
                 "{{instance}}": series("process_resident_memory_bytes") + OURS,

@@ -159,3 +159,19 @@ async def test_a_crowd_is_released_together_by_a_frozen_store(engine, start_prox
 
     assert {(result.status, result.unpinned) for result in results} == {(200, "store_unavailable")}
     assert (await pinned(proxy)).cache_status == STORED
+
+
+async def test_the_connections_that_a_stall_opened_are_closed(
+    engine, redis, start_proxy, monkeypatch
+):
+    monkeypatch.setattr("detproxy.stores.redis_pool._SPARE", 0.1)
+    proxy = await start_proxy(engine, store=redis.url)
+    async with frozen(redis):
+        await asyncio.gather(*(proxy.post(max_tokens=n) for n in range(1, 21)))
+
+    async def trimmed():
+        info = await redis.command("INFO")
+        return info["total_connections_received"] > 20 and info["connected_clients"] <= 3
+
+    await eventually(trimmed, "spare connections to close")
+    assert (await pinned(proxy)).cache_status == STORED

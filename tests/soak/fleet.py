@@ -16,7 +16,7 @@ STORE_TIMEOUT = 1  # long, so that busy cores are not taken for an outage
 SETTINGS = {
     "DETPROXY_AUDIT_RATE": "0.001",
     "DETPROXY_LIMITS_MEMORY": "4MiB",
-    "DETPROXY_PROBE_INTERVAL": "250ms",
+    "DETPROXY_PROBE_INTERVAL": "1s",
     "DETPROXY_TIMEOUTS_LEASE": "1s",
     "DETPROXY_TIMEOUTS_STORE": str(STORE_TIMEOUT),
 }

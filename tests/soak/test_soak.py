@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from random import Random
 from time import monotonic
+from typing import NamedTuple
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -16,15 +17,20 @@ from tests.soak.checker import History, violations
 from tests.soak.engine import UnrulyEngine
 from tests.soak.fleet import Fleet
 from tests.support.client import eventually
-from tests.support.process import COMMAND
 
 REQUESTS = int(os.environ.get("SOAK_REQUESTS", 20_000))
 SEED = int(os.environ.get("SOAK_SEED", 1))
 CALLERS = 16  # on each instance
-REDIS_POOL = 64  # connections that an instance may keep from a stall
+PROBE_SOCKETS = 10  # as many as its probes can keep from falling idle
 IDLE = ("flights", "flight_callers", "requests_in_progress", "replica_outstanding")
 
 pytestmark = pytest.mark.timeout(180 + REQUESTS // 500)
+
+
+class Holdings(NamedTuple):
+    tasks: float
+    files: float
+    mib: float
 
 
 class Soak:
@@ -49,18 +55,20 @@ class Soak:
             done.set()
 
     async def at_rest(self):
-        """The open files and resident MiB of the instance that is never killed."""
+        """What the instance that is never killed holds."""
         for instance in self.fleet.instances:
             for gauge in IDLE:
                 await instance.until(gauge, 0)
         page = (await self.fleet.instances[0].admin("/metrics")).body.decode()
         values = {s.name: s.value for f in text_string_to_metric_families(page) for s in f.samples}
-        return values["process_open_fds"], values["process_resident_memory_bytes"] / 2**20
+        mib = round(values["process_resident_memory_bytes"] / 2**20, 1)
+        return Holdings(values["tasks"], values["process_open_fds"], mib)
 
 
 @pytest.fixture
 def start_soak(stack, start_redis):
-    async def start(command):
+    async def start(script):
+        command = sys.executable, Path(__file__).with_name(script)
         soak = Soak(command, await start_redis("--appendonly", "yes", "--appendfsync", "always"))
         await soak.engine.start()
         stack.push_async_callback(soak.engine.stop)
@@ -72,17 +80,19 @@ def start_soak(stack, start_redis):
 
 
 async def test_no_key_has_two_answers_and_nothing_leaks(start_soak, capsys):
-    soak, began = await start_soak(COMMAND), monotonic()
+    soak, began = await start_soak("counting_tasks.py"), monotonic()
     cold = await soak.at_rest()
     await soak.until(REQUESTS // 10)
     warm = await soak.at_rest()
     await soak.until(REQUESTS)
     seconds = monotonic() - began
 
-    async def sockets_closed():
-        return (found := await soak.at_rest())[0] <= cold[0] + REDIS_POOL and found
+    async def back_at_baseline():
+        now = await soak.at_rest()
+        print(now)  # shown on a failure
+        return now.tasks <= cold.tasks and now.files <= cold.files + PROBE_SOCKETS and now
 
-    last = await eventually(sockets_closed, "idle connections to close")
+    last = await eventually(back_at_baseline, "tasks to end and idle connections to close")
     history, counts = soak.history, soak.callers.counts
     pins = {(response.key, response.answer) for response in history.served}
     keys = {key for key, _ in pins}
@@ -90,10 +100,10 @@ async def test_no_key_has_two_answers_and_nothing_leaks(start_soak, capsys):
         print(f"\nseed {SEED}, {seconds:.0f} s: {dict(counts)}, {len(history.served)} pinned")
         print(f"{len(keys)} keys, {len(pins)} pins, {dict(soak.fleet.faults)}")
         print(f"generations, by their fault: {dict(soak.engine.faults)}")
-        print(f"open files and MiB: {cold} at the start, {warm} when warm, {last} at the end")
+        print(f"at the start {cold}, when warm {warm}, at the end {last}")
 
     assert not list(violations(history))
-    assert last[1] <= 1.1 * warm[1]
+    assert last.mib <= 1.1 * warm.mib
     assert not [line for i in soak.fleet.instances for line in i.log if line["level"] == "error"]
     # Or the run showed nothing.
     assert len(history.served) > 0.8 * counts["requests"]
@@ -103,7 +113,7 @@ async def test_no_key_has_two_answers_and_nothing_leaks(start_soak, capsys):
 
 
 async def test_the_checker_fails_when_the_last_writer_wins(start_soak):
-    soak = await start_soak((sys.executable, Path(__file__).with_name("last_writer_wins.py")))
+    soak = await start_soak("last_writer_wins.py")
     await soak.fleet.pause()
 
     assert [fault for fault in violations(soak.history) if "no purge between" in fault]

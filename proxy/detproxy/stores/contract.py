@@ -95,7 +95,8 @@ class Store(ABC):
         """Returns how many of the keys had a record."""
 
     @abstractmethod
-    async def usage(self) -> Usage: ...
+    async def usage(self) -> Usage:
+        """A proxy asks every few seconds, so a store also tidies up here."""
 
     async def warnings(self) -> list[str]:
         """The ways in which this store, as it is set up, can lose pins."""

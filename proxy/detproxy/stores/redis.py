@@ -22,6 +22,7 @@ from redis.exceptions import (
 from detproxy.config.redis_url import RedisUrl
 from detproxy.stores.contract import BATCH, Lease, Store, Stored, StoreError, Usage
 from detproxy.stores.redis_client import connect
+from detproxy.stores.redis_pool import Connections
 from detproxy.stores.redis_risks import risks
 
 # MGET, since it reads a key of another type as missing, which a commit then replaces.
@@ -72,6 +73,7 @@ class RedisStore(Store):
         self._prefix = url.prefix
         self._stack = AsyncExitStack()
         self._client: Any = connect(url, password, self._stack)
+        self._connections = Connections(self._client)
 
     async def open(self, *, create: bool = True) -> None:
         pass  # a server that is down at the start is an outage like any other
@@ -130,6 +132,8 @@ class RedisStore(Store):
         return int(await self._ask(self._client.delete(*map(self._pin, keys)))) if keys else 0
 
     async def usage(self) -> Usage:
+        with self._translated():
+            await self._connections.trim()
         servers = await self._everywhere("INFO")
         fields = ("used_memory", "maxmemory", "evicted_keys")
         return Usage(*(sum(int(info.get(field, 0)) for info in servers) for field in fields))
@@ -185,10 +189,9 @@ class RedisStore(Store):
     async def _ask(self, command: Awaitable[Any]) -> Any:
         with self._translated():
             try:
-                return await command
-            except ReadOnlyError:
-                if isinstance(self._client, Redis):  # its name may point to a new primary by now
-                    await self._client.connection_pool.disconnect(inuse_connections=False)
+                return await self._connections.use(command)
+            except ReadOnlyError:  # its name may point to a new primary by now
+                await self._connections.close_idle()
                 raise
 
     @contextmanager
