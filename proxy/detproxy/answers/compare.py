@@ -93,7 +93,11 @@ def _names(first: Sequence[Token], second: Sequence[Token]) -> list[list[object]
 def _moves(first: Sequence[Token], second: Sequence[Token]) -> list[float]:
     pairs = ((a.logprob, b.logprob) for a, b in zip(first, second, strict=False))
     known = [(a, b) for a, b in pairs if a is not None and b is not None and not math.isnan(a + b)]
-    return [abs(max(a, _SENTINEL) - max(b, _SENTINEL)) for a, b in known]
+    return [abs(_bounded(a) - _bounded(b)) for a, b in known]
+
+
+def _bounded(logprob: float) -> float:
+    return min(max(logprob, _SENTINEL), -_SENTINEL)
 
 
 def _is_shifted(first: Sequence[Token], second: Sequence[Token]) -> bool:
@@ -141,4 +145,4 @@ def _margin(token: Token, is_theirs: Callable[[str], bool]) -> float | None:
         return None  # a penalty, a grammar or a seed chose it, by numbers that we do not see
     theirs = [value for text, value in others if is_theirs(text)]
     value = max(theirs) if theirs else min(value for _, value in others)
-    return abs(token.logprob - max(value, _SENTINEL))
+    return abs(_bounded(token.logprob) - _bounded(value))
