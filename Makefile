@@ -1,39 +1,41 @@
+# docs/development.md says what each target does.
+
 PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
 .PHONY: demo test test-engine test-deploy test-soak soak fuzz image bench docs lint format lock clean
 
-demo: .venv/.run  ## Show one answer through the proxy beside many from a simulated engine
+demo: .venv/.run
 	$(BIN)/detproxy demo
 
-test: .venv/.dev .tools/bin/redis-server .tools/bin/valkey-server .tools/bin/chromium  ## Unit tests, and scenarios against the real proxy and a scripted engine
+test: .venv/.dev .tools/bin/redis-server .tools/bin/valkey-server .tools/bin/chromium
 	$(BIN)/pytest -q -n 3
 
-test-engine: .venv/.dev .tools/bin/llama-server .tools/bin/ollama .tools/smol.gguf .tools/lm-eval/ready  ## Real clients and lm-eval, real llama.cpp and Ollama
+test-engine: .venv/.dev .tools/bin/llama-server .tools/bin/ollama .tools/smol.gguf .tools/lm-eval/ready
 	$(BIN)/pytest -q tests/engine
 
 DEPLOY_TOOLS := helm kubectl kube-apiserver etcd docker-compose prometheus promtool redis-server
 
-test-deploy: .venv/.dev $(DEPLOY_TOOLS:%=.tools/bin/%)  ## Manifests, chart, compose, dashboards, alerts
+test-deploy: .venv/.dev $(DEPLOY_TOOLS:%=.tools/bin/%)
 	$(BIN)/pytest -q tests/deploy
 
-test-soak: .venv/.dev .tools/bin/redis-server  ## The promise under seeded faults, briefly
+test-soak: .venv/.dev .tools/bin/redis-server
 	$(BIN)/pytest -q tests/soak
 
-soak: .venv/.dev .tools/bin/redis-server  ## The same for a million requests
+soak: .venv/.dev .tools/bin/redis-server
 	SOAK_REQUESTS=$${SOAK_REQUESTS:-1000000} $(BIN)/pytest -q tests/soak
 
-fuzz: .venv/.dev  ## The property tests, with many more rounds
+fuzz: .venv/.dev
 	FUZZ_ROUNDS=$${FUZZ_ROUNDS:-100000} $(BIN)/pytest -q -n 2 --timeout 3600 tests/fuzz
 
 DOCKER ?= docker
 IMAGE ?= detproxy:$(shell sed -n 's/^__version__ = "\(.*\)"/\1/p' proxy/detproxy/__init__.py)
 
-image:  ## Build and tag the container image
+image:
 	$(DOCKER) build -t $(IMAGE) .
 
-bench: .venv/.run .tools/bin/nginx .tools/bin/wrk .tools/bin/redis-server  ## Speed and memory, beside their targets
+bench: .venv/.run .tools/bin/nginx .tools/bin/wrk .tools/bin/redis-server
 	$(BIN)/python -m benchmarks.hits
 	$(BIN)/python -m benchmarks.replays
 	$(BIN)/python -m benchmarks.live
@@ -51,13 +53,13 @@ format: .venv/.dev
 	$(BIN)/ruff check --fix-only -q .
 	$(BIN)/ruff format -q .
 
-docs: .venv/.dev  ## Rewrite the tables and dashboards that are made from the code
+docs: .venv/.dev
 	$(BIN)/python scripts/docs_tables.py
 	$(BIN)/python -m scripts.dashboards
 
 LOCK := $(BIN)/uv pip compile -q --universal --python-version 3.11 --no-header --no-annotate
 
-lock: | $(BIN)/python  ## Resolve pyproject.toml into requirements/
+lock: | $(BIN)/python
 	$(BIN)/pip install -q uv
 	$(LOCK) pyproject.toml -o requirements/run.txt
 	$(LOCK) --all-extras --group dev -c requirements/run.txt pyproject.toml -o requirements/dev.txt

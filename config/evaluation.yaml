@@ -1,4 +1,5 @@
-# For an evaluation, where an error is better than an answer that may not repeat.
+# For an evaluation, where an error is better than an answer that may not repeat:
+#   detproxy run --config config/evaluation.yaml -- COMMAND
 
 upstream: http://127.0.0.1:8000
 revision: llama-3.1-8b-instruct-2026-01

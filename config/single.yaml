@@ -15,4 +15,5 @@ store: sqlite:///pins.db
 limits:
   store: 10GiB # beyond this, the least recently used pins are evicted
 
-access_log: true
+# A line for each request, which slows hits.
+# access_log: true

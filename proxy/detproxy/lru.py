@@ -18,9 +18,6 @@ class Lru(Generic[K, V]):
         self.size = 0
         self.peek: Callable[[K], V | None] = self._values.get  # which does not count as use
 
-    def __len__(self) -> int:
-        return len(self._values)
-
     def keys(self) -> list[K]:
         return list(self._values)
 

@@ -102,7 +102,10 @@ class Refusal(Reason):
         "The request has no pin, and is marked `only-pinned` or part of a frozen run.",
     )
     BODY_TOO_LARGE = "body_too_large", "The body is larger than `limits.body`."
-    TOO_MANY_PROMPTS = "too_many_prompts", "The list has more prompts than `limits.prompts` allows."
+    TOO_MANY_PROMPTS = (
+        "too_many_prompts",
+        "The list is longer than `limits.prompts`, or its answers together pass `limits.bodies`.",
+    )
     NOT_PINNED = "not_pinned", "The request is marked `require` and its answer was not pinned."
     UNREACHABLE = "unreachable", "No replica could be reached."
     ENGINE_SILENT = "engine_silent", "The engine did not answer in time."

@@ -73,7 +73,7 @@ async def has_company(call, engine):
 async def test_a_steady_engine_is_deterministic(start_engine):
     engine = await start_engine(script=steady)
 
-    result = await probe(engine.url, status=0)
+    result = await probe(engine.url, status=0, env={"DETPROXY_STRICT_REPLICAS": engine.url})
 
     assert "Verdict: DETERMINISTIC" in result.stdout
     assert result.stdout.count("1 of 8") == len(BUILT_IN)

@@ -15,7 +15,9 @@ STORED = "fwd=miss; stored"
 PASSWORD = "s3cret@:/?#%+&"
 ENCODED = quote(PASSWORD, safe="")
 # As docs/stores.md gives them.
-RULES = "~detproxy:* +@read +@write +@scripting +@connection +info -flushall -flushdb"
+RULES = (
+    "~detproxy:* +@read +@write +@scripting +@connection +info +cluster|slots -flushall -flushdb"
+)
 
 
 @pytest.fixture
@@ -114,8 +116,8 @@ async def test_pins_outlive_a_sentinel_failover_and_pinning_resumes(start, start
 
 
 async def test_a_cluster_spreads_pins_and_heals_after_a_node_was_down(start, start_redis):
-    nodes, url = await cluster_of(start_redis)
-    proxy = await start(url)
+    nodes, url = await cluster_of(start_redis, "--user", "pins", "on", ">other", *RULES.split())
+    proxy = await start(url.replace("//", "//pins:other@"))
 
     async def ask(numbers):
         results = await asyncio.gather(*(proxy.post(max_tokens=number) for number in numbers))

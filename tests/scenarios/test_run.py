@@ -67,6 +67,19 @@ async def test_a_run_is_replayed_from_its_one_file_by_the_command_that_it_prints
     assert (changed.returncode, "2 refused as no_pin" in changed.stderr) == (1, True)
 
 
+async def test_the_printed_command_finds_a_redis_and_shows_no_password(engine, run, start_redis):
+    redis = await start_redis(password="another")
+    await redis.command("ACL SETUSER", "evals", "on", ">s3cret", "~run:*", "+@all")
+    store = f"redis://evals:s3cret@127.0.0.1:{redis.port}?prefix=run&sentinel_password=s3cret"
+    first = await run("--upstream", engine.url, "--store", store, "--ttl", "1s")
+
+    assert "s3cret" not in first.stderr
+    assert "no use for --ttl" in first.stderr
+    _, *printed = shlex.split(first.stderr.partition("with no engine: ")[2])
+    frozen = await detproxy(*printed, env={"DETPROXY_STORE_PASSWORD": "s3cret"})
+    assert (frozen.returncode, frozen.stdout) == (0, first.stdout)
+
+
 async def test_an_unpinned_answer_fails_the_run_and_a_sampled_one_does_not(engine, run):
     sampled = await run("--upstream", engine.url, ask=[CHAT | {"temperature": 1}])
     assert (sampled.returncode, "1 relayed as sampled" in sampled.stderr) == (0, True)

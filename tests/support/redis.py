@@ -69,10 +69,11 @@ class RedisServer:
             self.process.wait()
 
 
-async def cluster_of(start_redis, size=3):
+async def cluster_of(start_redis, *options, size=3):
     """Returns the nodes and their URL."""
     buses = [free_port() for _ in range(size)]
-    nodes = [await start_redis("--cluster-enabled", "yes", "--cluster-port", bus) for bus in buses]
+    options = (*options, "--cluster-enabled", "yes", "--cluster-port")
+    nodes = [await start_redis(*options, bus) for bus in buses]
     edges = [16384 * number // size for number in range(size + 1)]
     for number, node in enumerate(nodes):
         await node.command("CLUSTER", "ADDSLOTSRANGE", edges[number], edges[number + 1] - 1)

@@ -10,12 +10,19 @@ from scripts.docs_tables import DOCS, TABLES, current
 PAGES = sorted([DOCS.parent / "README.md", *DOCS.glob("*.md")])
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text().lower(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
 def test_tables_match_the_code_and_links_lead_somewhere(page):
     text = page.read_text()
     assert text == current(text), "run `make docs`"
-    for target in re.findall(r"\]\((?!http|#)([^)#]+)", text):
-        assert (page.parent / target).exists(), target
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
 
 
 def test_every_table_stands_in_a_page():

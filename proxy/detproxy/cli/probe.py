@@ -66,6 +66,7 @@ def probe(
     other = [request.against] if request.against and "://" in request.against else []
     flags = {
         "upstream": [url, *other],
+        "strict": [],  # a proxy's variables may name the same replica
         "engine": engine,
         "api_key_file": api_key_file,
         "ca_file": ca_file,

@@ -34,6 +34,7 @@ _PASSED_ON = (
     signal.SIGUSR2,
 )
 _FROM_THE_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
+_UNUSED = ("listen", "admin", "admin_token_file", "audit_rate", "ttl")
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -45,6 +46,8 @@ def run(command: tuple[str, ...], frozen: bool, **flags: Any) -> None:
 
     Exits with the command's status, or with 1 if a pinnable request did not get its pin.
     """
+    for flag in filter(flags.get, _UNUSED):
+        warn(f"detproxy: a run has no use for --{flag.replace('_', '-')}")
     settings = settings_from(flags | private_ports() | {"audit_rate": 0})
     scoped = "scope" in settings.model_fields_set or settings.tenants
     settings = settings.model_copy(update={"ttl": None} | ({} if scoped else {"scope": "shared"}))

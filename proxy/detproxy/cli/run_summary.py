@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from detproxy.config import Settings
+from detproxy.config.redis_url import parse_redis_url
 from detproxy.reasons import Bypass, Outcome, Reason, Refusal
 from detproxy.server.recipient import Recipient
-from detproxy.stores import name_of
 
 _WORDS = {Outcome.UNPINNED: "unpinned", Outcome.BYPASS: "relayed", Outcome.ERROR: "refused"}
 _REFUSED_GENERATIONS = (
@@ -53,7 +53,9 @@ class Summary:
     def replay(self, settings: Settings, config: str | None, command: Sequence[str]) -> str | None:
         if not self._models or settings.store == "memory://":
             return None
-        words = ["detproxy", "run", "--frozen", "--store", name_of(settings.store)]
+        store = settings.store
+        store = parse_redis_url(store).without_passwords if store.startswith("redis") else store
+        words = ["detproxy", "run", "--frozen", "--store", store]
         words += ["--config", config] if config else []
         if not settings.backends:
             if len(self._models) > 1:

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from urllib.parse import parse_qsl, unquote
+from urllib.parse import parse_qsl, quote, unquote, urlencode
 
 _URL = re.compile(
     r"(?P<scheme>(?P<base>rediss?)(?:\+(?P<topology>sentinel|cluster))?)://"
@@ -26,6 +26,7 @@ _OPTIONS = ("prefix", "sentinel_password", *_TLS_FILES)
 @dataclass(frozen=True)
 class RedisUrl:
     name: str  # the URL without credentials and options
+    without_passwords: str
     topology: str | None
     hosts: list[tuple[str, int]]
     service: str  # the primary's name, to Sentinels
@@ -62,8 +63,12 @@ def parse_redis_url(url: str) -> RedisUrl:
     for name, file in files.items():
         if not Path(file).is_file():
             raise ValueError(f"{name}: {file} is no file")
+    server, user = f"{found['hosts']}{path}", f"{found['user']}@" if found["user"] else ""
+    password = options.pop("sentinel_password", None)
+    query = "?" + urlencode(options, safe="/:", quote_via=quote) if options else ""
     return RedisUrl(
-        name=f"{scheme}://{found['hosts']}{path}",
+        name=f"{scheme}://{server}",
+        without_passwords=f"{scheme}://{user}{server}{query}",
         topology=topology,
         hosts=addresses,
         service=place["service"],
@@ -72,5 +77,5 @@ def parse_redis_url(url: str) -> RedisUrl:
         tls=files if found["base"] == "rediss" else None,
         user=unquote(found["user"] or "") or None,
         password=unquote(found["password"] or "") or None,
-        sentinel_password=options.get("sentinel_password"),
+        sentinel_password=password,
     )

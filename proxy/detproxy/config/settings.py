@@ -19,7 +19,7 @@ from pydantic import (
 from detproxy.config import values
 from detproxy.config.values import Address, Duration, Secret, Several, Size, read_secret
 
-KIB, MIB, GIB = 2**10, 2**20, 2**30
+MIB, GIB = 2**20, 2**30
 
 
 def _readable(path: Path) -> Path:

@@ -89,4 +89,3 @@ class JsonLines(Framing):
 
 SSE = ServerSentEvents()
 NAMED_SSE = NamedEvents()
-NDJSON = JsonLines()

@@ -17,8 +17,3 @@ def store_at(url: str, limit: int | None = None, password: str | None = None) ->
 
         return RedisStore(parse_redis_url(url), password)
     return SqliteStore(Path(url.removeprefix("sqlite:///")).expanduser(), limit)
-
-
-def name_of(url: str) -> str:
-    """The URL without credentials."""
-    return parse_redis_url(url).name if url.startswith("redis") else url
