@@ -134,3 +134,23 @@ async def test_a_cluster_spreads_pins_and_heals_after_a_node_was_down(start, sta
     assert await ask(range(30, 60)) == {None, "store_unavailable"}
     await nodes[0].start()
     await eventually(healed)
+
+
+async def test_a_dead_shard_keeps_no_purged_pin_of_another_alive(start, start_redis):
+    nodes, url = await cluster_of(start_redis, "--cluster-require-full-coverage", "no")
+    proxy = await start(url)
+
+    async def ask(**options):
+        return await asyncio.gather(*(proxy.post(max_tokens=n, **options) for n in range(1, 31)))
+
+    await ask()
+    purged = await nodes[1].command("DBSIZE")
+    await nodes[0].kill()
+    await nodes[1].command("FLUSHALL")
+
+    async def only_those_are_gone():
+        statuses = [result.status for result in await ask(determinism="only-pinned")]
+        return statuses.count(200) == 30 - purged
+
+    assert purged
+    await eventually(only_those_are_gone)

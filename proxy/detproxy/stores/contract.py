@@ -43,6 +43,10 @@ class Store(ABC):
     @abstractmethod
     async def close(self) -> None: ...
 
+    def shard(self, key: str) -> str:
+        """A call fails as a whole, so only the keys of one shard should share it."""
+        return ""
+
     @abstractmethod
     async def look_up(self, keys: Sequence[str]) -> list[bytes | None]:
         """Each key's record, which this call counts as used."""

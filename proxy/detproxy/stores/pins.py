@@ -1,6 +1,7 @@
 """The store as a running proxy uses it: behind the memory tier, decoded, timed and counted."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from time import monotonic
@@ -12,7 +13,7 @@ from detproxy.metrics import Metrics
 from detproxy.stores.calls import StoreCalls
 from detproxy.stores.contract import Lease, Store, StoreError
 from detproxy.stores.tier import Held, MemoryTier
-from detproxy.tasks import Tasks
+from detproxy.tasks import Tasks, together
 
 _WATCH_INTERVAL = 2
 _KEYS_AT_ONCE = 32
@@ -31,7 +32,7 @@ class Pins:
         self._metrics = metrics
         self._tasks = tasks
         self._checks: dict[str, asyncio.Task[dict[str, Held | None]]] = {}
-        self._unsent: list[str] = []  # the keys of the check that is about to be sent
+        self._unsent: dict[str, list[str]] = {}  # by shard, the keys of the check about to be sent
         metrics.memory_bytes.set_function(lambda: self.memory.size)
 
     @property
@@ -41,12 +42,13 @@ class Pins:
     async def find(self, key: str) -> Held | None:
         """Asks the store, once for all who ask meanwhile, and for several keys in one call."""
         if key not in self._checks:
-            if 0 < len(self._unsent) < _KEYS_AT_ONCE:
-                self._checks[key] = self._checks[self._unsent[0]]
+            shard = self._store.shard(key)
+            if (keys := self._unsent.get(shard)) and len(keys) < _KEYS_AT_ONCE:
+                self._checks[key] = self._checks[keys[0]]
             else:
-                self._unsent = []
-                self._checks[key] = self._tasks.spawn(self._check(self._unsent))
-            self._unsent.append(key)
+                keys = self._unsent[shard] = []
+                self._checks[key] = self._tasks.spawn(self._check(shard, keys))
+            keys.append(key)
         return (await asyncio.shield(self._checks[key]))[key]
 
     async def lease(self, key: str, holder: str) -> Held | Lease:
@@ -60,11 +62,10 @@ class Pins:
 
     async def renew(self, keys: Mapping[str, str]) -> set[str]:
         """The holders whose lease is known to be lost."""
-        with suppress(StoreError):  # each commit finds out whether its lease held
-            return await self._calls.make(
-                "renew", lambda: self._store.renew(keys, self.lease_seconds)
-            )
-        return set()
+        shards = defaultdict[str, dict[str, str]](dict)
+        for holder, key in keys.items():
+            shards[self._store.shard(key)][holder] = key
+        return set[str]().union(*await together(map(self._renew, shards.values())))
 
     async def release(self, key: str, holder: str, *, failed: bool) -> None:
         with suppress(StoreError):  # it expires
@@ -95,9 +96,16 @@ class Pins:
                 evictions = usage.evictions
             await asyncio.sleep(_WATCH_INTERVAL)
 
-    async def _check(self, keys: list[str]) -> dict[str, Held | None]:
-        if self._unsent is keys:
-            self._unsent = []
+    async def _renew(self, keys: Mapping[str, str]) -> set[str]:
+        with suppress(StoreError):  # each commit finds out whether its lease held
+            return await self._calls.make(
+                "renew", lambda: self._store.renew(keys, self.lease_seconds)
+            )
+        return set()
+
+    async def _check(self, shard: str, keys: list[str]) -> dict[str, Held | None]:
+        if self._unsent.get(shard) is keys:
+            del self._unsent[shard]
         sent, found = monotonic(), dict[str, Held | None]()
         try:
             records = await self._calls.make("get", lambda: self._store.look_up(keys))

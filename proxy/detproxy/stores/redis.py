@@ -81,6 +81,13 @@ class RedisStore(Store):
     async def close(self) -> None:
         await self._stack.aclose()
 
+    def shard(self, key: str) -> str:
+        if isinstance(self._client, RedisCluster):
+            with suppress(RedisClusterException):  # the slots are not known yet
+                if node := self._client.get_node_from_key(self._pin(key)):
+                    return node.name
+        return ""
+
     async def look_up(self, keys: Sequence[str]) -> list[bytes | None]:
         client = self._client
         mget = client.mget_nonatomic if isinstance(client, RedisCluster) else client.mget

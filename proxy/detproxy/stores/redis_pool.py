@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable
+from contextlib import suppress
 from time import monotonic
 from typing import TypeVar
 
@@ -10,6 +11,7 @@ from redis.asyncio import Redis, RedisCluster
 T = TypeVar("T")
 
 _SPARE = 5  # seconds for which half of the connections must go unused
+_GOODBYE = 0.05  # every call waits for it, and a silent peer never answers TLS's
 
 
 class Connections:
@@ -36,10 +38,10 @@ class Connections:
             await self.close_idle()
 
     async def close_idle(self) -> None:
+        if isinstance(self._client, RedisCluster):
+            return  # its client uses its connections in turn, and would open each again
         async with self._closing:
             self._opened = self._in_use
-            if isinstance(self._client, Redis):
-                await self._client.connection_pool.disconnect(inuse_connections=False)
-            else:
-                for node in self._client.get_nodes():
-                    await node.disconnect_free_connections()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_GOODBYE):
+                    await self._client.connection_pool.disconnect(inuse_connections=False)
