@@ -3,6 +3,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
+# Packages are installed uncompiled, so without bytecode each process of a test would compile them.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-engine test-deploy test-soak soak fuzz image bench docs lint format lock clean
 
